@@ -1,0 +1,1 @@
+"""Pure decisions: is an error transient, how long to wait, retry or give up."""
