@@ -1,0 +1,29 @@
+"""Errors of Temporal's client."""
+
+from resilience.policy.faults.network import UNKNOWN_HOST
+from resilience.policy.faults.reading import attribute, is_a, message
+
+_TRANSIENT_STATUSES = {"ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+
+# Client.connect gives only the text of the Rust core's error.
+_PERMANENT_AT_CONNECT = (
+    "AlertReceived",
+    "InvalidCertificate",
+    "InvalidMessage",  # TLS to a plain port
+    "PermissionDenied",
+    "Unauthenticated",
+    *UNKNOWN_HOST,
+)
+
+
+def judge(error: BaseException) -> bool | None:
+    if is_a(error, "temporalio.RPCError"):
+        status = attribute(error, "status", "name")
+        # A deadline that passes on the client's side is reported as CANCELLED.
+        timed_out = status == "CANCELLED" and message(error) == "Timeout expired"
+        return timed_out or status in _TRANSIENT_STATUSES
+    if is_a(error, "temporalio.ApplicationError") and attribute(error, "non_retryable"):
+        return False
+    if type(error) is RuntimeError and (text := message(error)).startswith("Failed client connect"):
+        return not any(words in text for words in _PERMANENT_AT_CONNECT)
+    return None

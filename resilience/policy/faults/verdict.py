@@ -1,0 +1,71 @@
+"""Weigh an error and those inside it into one verdict.
+
+Each rule answers True for transient, False for permanent, and None for "can't tell".
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from resilience.errors import Permanent, Transient
+from resilience.policy.faults import http, network, postgres, temporal
+from resilience.policy.faults.chain import members, walk, wrapped
+from resilience.policy.faults.reading import is_a
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether another attempt may get past this error.
+
+    The outermost error that settles the question decides. A group is transient if all its members
+    are. Unknown errors and cancellations are not transient.
+    """
+    if is_cancellation(error):
+        return False
+    verdicts: dict[int, bool | None] = {}
+    # A stack of our own, since a chain can be deeper than the interpreter's.
+    pending: list[tuple[BaseException, Sequence[BaseException] | None]] = [(error, None)]
+    while pending:
+        current, inside = pending.pop()
+        if inside is not None:
+            found = _all_of([verdicts[id(inner)] for inner in inside])
+            verdicts[id(current)] = network.presume(current) if found is None else found
+        elif id(current) not in verdicts:
+            verdicts[id(current)] = _judge(current)
+            if verdicts[id(current)] is None:
+                inside = members(current) or wrapped(current)[:1]
+                pending.append((current, inside))
+                pending.extend((inner, None) for inner in inside)
+    return verdicts[id(error)] is True
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether the error asks the work to stop, or is a group that holds such an error.
+
+    Causes don't count: the `TimeoutError` of `asyncio.timeout` is caused by a cancellation.
+    """
+    return any(_asks_to_stop(inner) for inner in walk(error, members))
+
+
+def _asks_to_stop(error: BaseException) -> bool:
+    return not issubclass(type(error), Exception) or is_a(
+        error, "temporalio.CancelledError", "concurrent.CancelledError"
+    )
+
+
+def _judge(error: BaseException) -> bool | None:
+    """What the error says by itself, whatever is inside it."""
+    if _asks_to_stop(error) or issubclass(type(error), Permanent):
+        return False
+    if issubclass(type(error), Transient):
+        return True
+    for rule in (postgres.judge, http.judge, temporal.judge, network.judge):
+        # An attribute can hold anything, and raising here would hide the job's own error.
+        with suppress(Exception):
+            if (verdict := rule(error)) is not None:
+                return verdict
+    return None
+
+
+def _all_of(verdicts: Sequence[bool | None]) -> bool | None:
+    if False in verdicts:
+        return False
+    return True if verdicts and all(verdicts) else None
