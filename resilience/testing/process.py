@@ -1,0 +1,165 @@
+"""Server processes that a terminal's Ctrl-C doesn't reach, and that don't outlive their owner."""
+
+import os
+import subprocess
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+from signal import Signals
+from time import monotonic, sleep
+from typing import Any, ClassVar
+
+from resilience.errors import SetupError
+from resilience.testing.files import keep_from_forks, open_private, try_lock
+
+_START_TIMEOUT = 90.0
+_STOP_TIMEOUT = 20.0
+
+# `read` returns when the owner's end of the pipe closes, however the owner died.
+_WATCHDOG = 'read -r _; kill -s "$1" "$2"'
+
+
+class TetheredProcess:
+    """A child in its own session, which is sent `last_signal` if this process dies first."""
+
+    def __init__(self, command: Sequence[str | Path], last_signal: Signals, **options: Any) -> None:
+        self._child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True, **options
+        )
+        self.pid = self._child.pid
+        read_end, write_end = os.pipe()
+        self._tether = keep_from_forks(FileIO(write_end, "w"))
+        with FileIO(read_end) as watched:
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG, "watchdog", last_signal.name[3:], str(self.pid)],
+                stdin=watched,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        if self._child.poll() is None:
+            return True
+        self._untie()
+        return False
+
+    def wait(self) -> int:
+        status = self._child.wait()
+        self._untie()
+        return status
+
+    def end(self, *signals: Signals) -> None:
+        """Send each signal in turn, and SIGKILL last, until the child has exited."""
+        for signal in signals:
+            self._child.send_signal(signal)
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(_STOP_TIMEOUT)
+        self._child.kill()
+        self.wait()
+
+    def _untie(self) -> None:
+        # The watchdog goes first, or it would signal a pid that may be somebody else's by now.
+        self._watchdog.kill()
+        self._watchdog.wait()
+        self._tether.close()
+
+
+def await_previous_run(folder: Path, name: str) -> FileIO:
+    """Wait until every process of a server's previous run has gone, and return its lock."""
+    lock = open_private(folder / f"{name}.lock")
+    if not try_lock(lock, _STOP_TIMEOUT):
+        lock.close()
+        raise SetupError(f"A {name} server of an earlier run is still using {folder}; stop it.")
+    return lock
+
+
+class Server(ABC):
+    """A server that keeps its data and log in a folder. Every method is safe to repeat."""
+
+    name: ClassVar[str]
+    _stop_signal: ClassVar[Signals]
+    _crash_signal: ClassVar[Signals]
+
+    def __init__(self, folder: Path) -> None:
+        self.log = folder / f"{self.name}.log"
+        self._folder = folder
+        self._process: TetheredProcess | None = None
+        self._changing = threading.RLock()
+
+    @property
+    def pid(self) -> int | None:
+        """The id of the server's main process, or None while it is down."""
+        process = self._process
+        return process.pid if process and process.alive else None
+
+    def start(self) -> None:
+        """Return once the server serves; raise SetupError with the end of its log if it can't."""
+        with self._changing:
+            if self.pid:
+                return
+            self._process = self._launch()
+            try:
+                self._await_serving(self._process)
+            except BaseException:
+                self.crash()
+                raise
+
+    def stop(self) -> None:
+        """Disconnect the clients and shut down cleanly."""
+        self._end(self._stop_signal, self._crash_signal)
+
+    def crash(self) -> None:
+        """End the server at once, with no chance to tidy up."""
+        self._end(self._crash_signal)
+
+    def restart(self) -> None:
+        with self._changing:
+            self.stop()
+            self.start()
+
+    @abstractmethod
+    def _launch(self) -> TetheredProcess: ...
+
+    @abstractmethod
+    def _is_serving(self) -> bool: ...
+
+    def _spawn(self, command: Sequence[str | Path], **options: Any) -> TetheredProcess:
+        # The child inherits the lock, which is thus held until the last of its processes exits.
+        with await_previous_run(self._folder, self.name) as lock, open_private(self.log) as log:
+            try:
+                return TetheredProcess(
+                    command,
+                    self._crash_signal,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],
+                    **options,
+                )
+            except OSError as error:
+                raise SetupError(f"Could not run {command[0]}: {error}") from error
+
+    def _await_serving(self, process: TetheredProcess) -> None:
+        deadline = monotonic() + _START_TIMEOUT
+        while process.alive:
+            if self._is_serving():
+                return
+            if monotonic() > deadline:
+                raise self._failure(f"was not ready after {_START_TIMEOUT:.0f} s")
+            sleep(0.02)
+        raise self._failure(f"exited with status {process.wait()} while starting")
+
+    def _end(self, *signals: Signals) -> None:
+        with self._changing:
+            if self._process:
+                self._process.end(*signals)
+                self._process = None
+
+    def _failure(self, what: str) -> SetupError:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
+        return SetupError(f"The local {self.name} server {what}. The end of {self.log}:\n{tail}")
