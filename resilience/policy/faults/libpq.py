@@ -1,12 +1,15 @@
 """Read libpq's messages, which have no SQLSTATE at connect time or on a cut connection."""
 
 import re
+from collections import defaultdict
 
 from resilience.policy.faults.network import UNKNOWN_HOST
 
 _NEXT_FAILURE = re.compile(
     r"\n(?=- host: |connection to server |could not (?:translate host name|connect to server))"
 )
+_ALL_FAILURES = "\nMultiple connection attempts failed. All failures were:\n"
+_HOST = re.compile(r"""(?:- host: |connection to server at )(\S+) (?:\S+ )?port:? (\S+)""")
 _HEADING = re.compile(
     r"(?:- host: .*?, hostaddr: \S+: )?"  # psycopg's list of attempts
     r"(?:connection (?:failed|is bad): )?"
@@ -67,11 +70,21 @@ def may_pass(text: str) -> bool:
 
     Unknown words get the benefit of the doubt, because servers translate their messages.
     """
-    return any(not _PERMANENT.search(_reason(failure)) for failure in _NEXT_FAILURE.split(text))
+    reasons_by_host: defaultdict[object, list[str]] = defaultdict(list)
+    for failure in _NEXT_FAILURE.split(text.rpartition(_ALL_FAILURES)[2]):
+        host = _HOST.match(failure)
+        reasons_by_host[host.groups() if host else failure].append(_reason(failure))
+    return any(map(_host_may_pass, reasons_by_host.values()))
 
 
 def is_cut_connection(text: str) -> bool:
     return text.startswith(_CUT_CONNECTION)
+
+
+def _host_may_pass(reasons: list[str]) -> bool:
+    # "localhost" often refuses on ::1 before the server answers on 127.0.0.1.
+    answers = [reason for reason in reasons if reason.startswith("FATAL:")]
+    return any(not _PERMANENT.search(reason) for reason in answers or reasons)
 
 
 def _reason(failure: str) -> str:
