@@ -1,6 +1,7 @@
 """A script that installs a package from conda-forge: `conda_forge.py PACKAGE PREFIX`."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -21,3 +22,4 @@ if __name__ == "__main__":
         asyncio.run(install(sys.argv[1], Path(sys.argv[2])))
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")
+    os._exit(0)  # rattler's threads sometimes abort an interpreter that shuts down normally

@@ -4,10 +4,14 @@ import fcntl
 import os
 from io import FileIO
 from pathlib import Path
+from socket import socket
 from time import monotonic, sleep
+from typing import TypeVar
 from weakref import WeakSet
 
-_kept_from_forks: WeakSet[FileIO] = WeakSet()
+_File = TypeVar("_File", FileIO, socket)
+
+_kept_from_forks: WeakSet[FileIO | socket] = WeakSet()
 
 
 def open_private(path: Path) -> FileIO:
@@ -31,8 +35,8 @@ def try_lock(file: FileIO, timeout: float) -> bool:
             return True
 
 
-def keep_from_forks(file: FileIO) -> FileIO:
-    """Close `file` in forked children, which would hold its lock or pipe after we have gone."""
+def keep_from_forks(file: _File) -> _File:
+    """Close `file` in forked children, which would hold its lock, pipe or port after we die."""
     _kept_from_forks.add(file)
     return file
 

@@ -5,6 +5,7 @@ import socket
 from itertools import chain
 
 from resilience.errors import SetupError
+from resilience.testing.files import keep_from_forks
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,7 +21,7 @@ class Port:
 
     def __init__(self, *preferred: int | None) -> None:
         for number in chain(filter(None, preferred), random.SystemRandom().sample(_CANDIDATES, 99)):
-            self._claim = socket.socket(type=socket.SOCK_DGRAM)
+            self._claim = keep_from_forks(socket.socket(type=socket.SOCK_DGRAM))
             try:
                 self._claim.bind((LOOPBACK, number))
                 socket.create_server((LOOPBACK, number)).close()

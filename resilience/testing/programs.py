@@ -76,5 +76,6 @@ def _install(package: str, prefix: Path, lock: int) -> None:
     if installer.returncode:
         raise SetupError(
             f"Could not install {package} from conda-forge; check the network, or put its "
-            f"programs on PATH.\n{installer.stderr.strip()}"
+            f"programs on PATH. The installer's status was {installer.returncode}.\n"
+            f"{installer.stderr.strip()}"
         )

@@ -13,7 +13,7 @@ from resilience.errors import SetupError
 from resilience.testing.files import open_private, try_lock
 from resilience.testing.ports import Port
 from resilience.testing.postgres_server import PostgresServer
-from resilience.testing.process import Server, await_previous_run
+from resilience.testing.process import await_previous_run
 from resilience.testing.temporal_server import TemporalServer
 
 _PORT_NAMES = ("postgres", "temporal", "ui", "http", "metrics")
@@ -59,7 +59,9 @@ class LocalStack:
                 cleanup.callback(self.postgres.erase)
                 cleanup.callback(self.temporal.crash)
             with ThreadPoolExecutor() as pool:
-                list(pool.map(Server.start, (self.postgres, self.temporal)))
+                starts = [pool.submit(self.postgres.start), pool.submit(self.temporal.start)]
+            for start in starts:
+                start.result()
             announcement.write(json.dumps(self.settings).encode())
             cleanup.callback(announcement.truncate, 0)
             self._running = cleanup.pop_all()

@@ -1,6 +1,7 @@
 """A real Temporal development server on loopback."""
 
 import os
+import shutil
 import signal
 from contextlib import closing
 from functools import cached_property
@@ -30,6 +31,8 @@ class TemporalServer(Server):
     ) -> None:
         super().__init__(folder)
         self.port = port
+        self._home = folder / "temporal"
+        self._unfinished = self._home / "unfinished"
         self._ui_port = ui_port
         self._http_port = http_port
         self._metrics_port = metrics_port
@@ -42,13 +45,22 @@ class TemporalServer(Server):
     def ui_url(self) -> str:
         return f"http://{LOOPBACK}:{self._ui_port}"
 
+    def start(self) -> None:
+        with self._changing:
+            super().start()
+            self._unfinished.unlink(missing_ok=True)
+
     @cached_property
     def _program(self) -> Path:
         return temporal_program()
 
     def _launch(self) -> TetheredProcess:
-        home = self._folder / "temporal"
-        home.mkdir(mode=0o700, exist_ok=True)
+        # Temporal takes any existing file for a whole database, even if its first start was cut.
+        if self._unfinished.exists():
+            shutil.rmtree(self._home)
+        if not self._home.exists():
+            self._home.mkdir(mode=0o700)
+            self._unfinished.touch()
         return self._spawn(
             [
                 self._program,
@@ -58,7 +70,7 @@ class TemporalServer(Server):
                 f"--ui-port={self._ui_port}",
                 f"--http-port={self._http_port}",
                 f"--metrics-port={self._metrics_port}",
-                f"--db-filename={home / 'state.db'}",
+                f"--db-filename={self._home / 'state.db'}",
                 "--sqlite-pragma=journal_mode=WAL",
                 *(f"--dynamic-config-value={setting}" for setting in _DYNAMIC_CONFIG),
             ],
