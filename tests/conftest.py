@@ -1,13 +1,20 @@
+import os
 from urllib.parse import urlsplit
 from uuid import uuid4
 
 import psycopg
 import pytest
+import structlog
+from hypothesis import settings as hypothesis_settings
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from resilience.testing.proxy import FaultProxy
-from resilience.testing.stack import LocalStack
+from resilience import settings
+from resilience.testing import FaultProxy, LocalStack, instant_retries
+from tests.project import Project
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
 
 
 def execute(url, query, params=None):
@@ -54,3 +61,53 @@ async def client(stack):
 @pytest.fixture
 def queue():
     return f"queue-{uuid4().hex}"
+
+
+@pytest.fixture(autouse=True)
+def fresh_settings(monkeypatch, tmp_path):
+    """Each test starts in an empty folder, with default settings."""
+    monkeypatch.chdir(tmp_path)
+    for name in os.environ:
+        if name.startswith(("RESILIENCE_", "TEMPORAL_", "OTEL_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr(settings, "_configured", {})
+    monkeypatch.setattr(settings, "_current", None)
+
+
+class Logs(list):
+    def named(self, event):
+        return [entry for entry in self if entry["event"] == event]
+
+
+@pytest.fixture
+def logs():
+    capture = structlog.testing.LogCapture()
+    capture.entries = Logs()
+    structlog.configure(processors=[structlog.contextvars.merge_contextvars, capture])
+    yield capture.entries
+    structlog.reset_defaults()
+
+
+@pytest.fixture
+def instant():
+    with instant_retries():
+        yield
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, in which to run our commands."""
+    with Project(tmp_path) as project:
+        yield project
+
+
+@pytest.fixture
+def served(project, stack, url, queue):
+    """The same, with the servers in its environment."""
+    stack.temporal.start()
+    project.environment |= {
+        "RESILIENCE_POSTGRES__URL": url,
+        "RESILIENCE_TEMPORAL__ADDRESS": stack.temporal.address,
+        "RESILIENCE_TEMPORAL__TASK_QUEUE": queue,
+    }
+    return project
