@@ -1,0 +1,44 @@
+"""Settings: the tables, their sources, and the one copy that a process uses."""
+
+from typing import Any
+
+from resilience.settings.layered import Settings
+from resilience.settings.sources import Layer, local_layer, read_layers
+
+__all__ = ["Settings", "configure", "current", "use_local_stack"]
+
+_configured: dict[str, Any] = {}
+_local: list[Layer] = []
+_current: Settings | None = None
+
+
+def current() -> Settings:
+    """The settings, read on first use."""
+    global _current
+    if _current is None:
+        _current = _read(_configured)
+    return _current
+
+
+def configure(**tables: dict[str, Any]) -> None:
+    """Set tables from code, over every other source: `configure(retry={"max_retries": 3})`.
+
+    A table replaces what an earlier call gave for it, so `retry={}` takes that back. The other
+    sources are read afresh. A wrong key raises `SettingsError` here, and changes nothing.
+    """
+    global _configured, _current
+    configured = _configured | tables
+    settings = _read(configured)
+    settings.check(tables)
+    _configured, _current = configured, settings
+
+
+def use_local_stack(addresses: dict[str, Any]) -> None:
+    """Point this process at its own servers, whatever any source says, now or later."""
+    global _current
+    _local[:] = [local_layer(addresses)]
+    _current = None
+
+
+def _read(configured: dict[str, Any]) -> Settings:
+    return Settings([*read_layers(), Layer("configure()", configured), *_local])

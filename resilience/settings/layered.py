@@ -1,0 +1,112 @@
+"""Layers, merged and checked one table at a time."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, cast
+
+from pydantic import ValidationError
+
+from resilience.errors import SettingsError
+from resilience.policy.values import Table, explain, suggest
+from resilience.settings.sources import LOCAL_STACK, Layer
+from resilience.settings.tables import (
+    TABLES,
+    PostgresTable,
+    RetryTable,
+    TemporalTable,
+    WorkerTable,
+)
+
+
+class Settings:
+    """A table is checked when it is first used, so a program answers only for those it uses."""
+
+    def __init__(self, layers: list[Layer]) -> None:
+        self._layers = layers
+
+    @cached_property
+    def retry(self) -> RetryTable:
+        return cast(RetryTable, self._table("retry"))
+
+    @cached_property
+    def postgres(self) -> PostgresTable:
+        return cast(PostgresTable, self._table("postgres"))
+
+    @cached_property
+    def temporal(self) -> TemporalTable:
+        return cast(TemporalTable, self._table("temporal"))
+
+    @cached_property
+    def worker(self) -> WorkerTable:
+        return cast(WorkerTable, self._table("worker"))
+
+    @property
+    def temporal_is_local(self) -> bool:
+        layer = self.origin("temporal", "address")
+        return layer is not None and layer.origin == LOCAL_STACK
+
+    def origin(self, *path: str) -> Layer | None:
+        """The strongest layer that sets this key."""
+        return next((layer for layer in reversed(self._layers) if layer.holds(path)), None)
+
+    def refuse(self, path: tuple[str, ...], problem: str) -> SettingsError:
+        holders = (self.origin(*path[:length]) for length in range(len(path), 0, -1))
+        layer = next(filter(None, holders), Layer("settings", {}))
+        return SettingsError(f"{layer.origin}: {layer.spell(path)} {problem}")
+
+    def check(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in TABLES:
+                raise self.refuse((name,), f"is not a table; {suggest(name, TABLES)}")
+            getattr(self, name)
+
+    def check_all(self) -> None:
+        """Check every table, and refuse what looks meant for us but would be ignored."""
+        for error in self._strays():
+            raise error
+        self.check(TABLES)
+
+    def _strays(self) -> Iterator[SettingsError]:
+        homes = {key: name for name, table in TABLES.items() for key in table.model_fields}
+        for layer in self._layers:
+            for name, value in layer.tables.items():
+                if name in TABLES:
+                    continue
+                table, _, key = name.partition("_")
+                if layer.variables and table in TABLES and key in TABLES[table].model_fields:
+                    yield self.refuse((name,), f"should be {layer.spell((table, key))}")
+                elif not layer.shared or _near(name, [*TABLES, "resilience"]):
+                    hint = suggest(name, [*TABLES, "resilience"] if layer.shared else TABLES)
+                    yield self.refuse((name,), f"is not a table; {hint}")
+                elif "_" in name and name in homes and not isinstance(value, dict):
+                    right = layer.spell((homes[name], name))
+                    yield SettingsError(f"{layer.origin}: {name} is in no table; write {right}")
+
+    def _table(self, name: str) -> Table:
+        merged: Any = {}
+        for layer in self._layers:
+            merged = _merge(merged, layer.tables.get(name, {}))
+        try:
+            return TABLES[name].model_validate(merged)
+        except ValidationError as error:
+            problems = (explain(problem) for problem in error.errors())
+            lines = (str(self.refuse((name, *path), words)) for path, words in problems)
+            raise SettingsError("\n".join(lines)) from None
+
+
+def _near(name: str, names: list[str]) -> bool:
+    return name.lower() in ("retries", "postgresql") or bool(
+        get_close_matches(name.lower(), names, cutoff=0.8)
+    )
+
+
+def _merge(weaker: Any, stronger: Any) -> Any:
+    if not isinstance(stronger, Mapping):
+        return stronger
+    if not isinstance(weaker, Mapping):
+        return stronger or weaker
+    return {**weaker} | {
+        key: _merge(weaker[key], value) if key in weaker else value
+        for key, value in stronger.items()
+    }

@@ -1,0 +1,76 @@
+"""The settings as people may see them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, SecretStr
+
+from resilience.policy.durations import Duration, spell
+from resilience.policy.policy import Policy
+from resilience.settings.layered import Settings
+from resilience.settings.tables import TABLES
+
+MOST_DELAYS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: tuple[str, ...]
+    value: Any
+    source: str
+
+
+def entries(settings: Settings) -> Iterator[Entry]:
+    for name in TABLES:
+        for path, value in _values((name,), getattr(settings, name)):
+            layer = settings.origin(*path)
+            yield Entry(path, value, layer.origin if layer else "default")
+
+
+def _values(path: tuple[str, ...], table: BaseModel) -> Iterator[tuple[tuple[str, ...], Any]]:
+    subtables: dict[tuple[str, ...], BaseModel] = {}
+    for key, field in type(table).model_fields.items():
+        value = getattr(table, key)
+        if isinstance(value, dict) and all(isinstance(v, BaseModel) for v in value.values()):
+            subtables |= {(*path, key, name): subtable for name, subtable in value.items()}
+        elif len(path) == 1 or key in table.model_fields_set:
+            is_duration = field.annotation == Duration | None or _READS_DURATION in field.metadata
+            yield (*path, key), spell(value) if is_duration and value is not None else _show(value)
+    for subpath, subtable in subtables.items():
+        yield from _values(subpath, subtable)
+
+
+_READS_DURATION = Duration.__metadata__[0]  # type: ignore[attr-defined]
+
+
+def _show(value: Any) -> Any:
+    if isinstance(value, SecretStr):
+        return "***"
+    if isinstance(value, tuple):
+        return [_show(item) for item in value]
+    if callable(value):
+        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+    return value
+
+
+def policies(settings: Settings) -> dict[str, Policy]:
+    retry = settings.retry
+    return {"retry": retry} | {
+        f"retry.jobs.{job}": retry.for_job(job, Policy()) for job in retry.jobs
+    }
+
+
+def describe_delays(policy: Policy) -> str:
+    if policy.max_attempts == 1:
+        return "no retries"
+    if callable(policy.strategy):
+        return f"{policy.max_retries} retries, timed by {_show(policy.strategy)}"
+    delays = [
+        f"{spell(delay * (1 - policy.jitter))}-{spell(delay)}" if policy.jitter else spell(delay)
+        for delay in islice(policy.nominal_delays(), MOST_DELAYS_SHOWN)
+    ]
+    more = policy.max_retries - len(delays)
+    limit = "" if policy.max_elapsed is None else f", within {spell(policy.max_elapsed)}"
+    return ", ".join(delays) + (f" and {more} more" if more else "") + limit

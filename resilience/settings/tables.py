@@ -1,0 +1,71 @@
+"""The tables of `settings.toml`."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints
+
+from resilience.policy.durations import Duration
+from resilience.policy.policy import Policy
+from resilience.policy.values import Listed, Number, Table
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Count = Annotated[int, Field(ge=1), Number]
+
+
+def fold(name: str) -> str:
+    """A name as the environment can spell it, so that `SEND_MAIL` finds `send-mail`."""
+    return re.sub(r"\W", "_", name.lower())
+
+
+class RetryTable(Policy):
+    jobs: dict[str, Policy] = Field(default_factory=dict)
+
+    def for_job(self, name: str, arguments: Policy) -> Policy:
+        """`[retry]`, then the decorator's arguments, then `[retry.jobs.NAME]`."""
+        policy = self.overruled_by(arguments)
+        for key, table in self.jobs.items():
+            if fold(key) == fold(name):
+                policy = policy.overruled_by(table)
+        return policy if self.enabled else policy.model_copy(update={"enabled": False})
+
+
+def _connection_string(url: SecretStr) -> SecretStr:
+    text = url.get_secret_value().strip()
+    if not re.match(r"postgres(ql)?://|\w+\s*=", text):
+        raise ValueError("should look like postgresql://user:password@host:5432/database")
+    return SecretStr(text)
+
+
+def _address(address: str) -> str:
+    if not re.fullmatch(r"[^\s/@]+:[0-9]{1,5}", address):
+        raise ValueError('should be a host and port, such as "localhost:7233"')
+    return address
+
+
+class PostgresTable(Table):
+    url: Annotated[SecretStr, AfterValidator(_connection_string)] | None = None
+    session_pooler: bool = False
+
+
+class TemporalTable(Table):
+    address: Annotated[Text, AfterValidator(_address)] = "localhost:7233"
+    namespace: Text = "default"
+    task_queue: Text = "resilience"
+
+
+class WorkerTable(Table):
+    modules: Annotated[tuple[Text, ...], Listed] = ("workflows", "activities")
+    concurrency: Count = 100
+    shutdown_grace: Duration = 25.0
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
+    ] = "info"
+
+
+TABLES: dict[str, type[Table]] = {
+    "retry": RetryTable,
+    "postgres": PostgresTable,
+    "temporal": TemporalTable,
+    "worker": WorkerTable,
+}
