@@ -1,0 +1,57 @@
+"""What `@resilient` knows about one function."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from pydantic import ValidationError
+
+from resilience import settings
+from resilience.errors import SettingsError
+from resilience.policy.policy import Policy
+from resilience.policy.values import explain
+
+# Where `@activity.defn` leaves its mark. It is private to the SDK, so a test pins it.
+ACTIVITY = "__temporal_activity_definition"
+_GUARD = "__resilience_guard__"
+_IMPORTED_KEYS = {"strategy", "filter", "retry_on", "never_retry_on"}
+
+
+class Guard:
+    instant: ClassVar[bool] = False
+    """Whether backoffs are skipped, for tests."""
+
+    def __init__(self, name: str | None, keys: Mapping[str, Any]) -> None:
+        self._name = name
+        self._keys = keys
+        self._arguments: Policy | None = None
+        self._attributes: dict[str, Any] = {}
+
+    def attach(self, function: Callable[..., Any]) -> None:
+        self._attributes = vars(function)
+        self._attributes[_GUARD] = self
+        self._function_name: str = function.__name__
+        # "module:function" may name something further down the module that is being imported.
+        self._check({key: v for key, v in self._keys.items() if key not in _IMPORTED_KEYS})
+
+    @staticmethod
+    def of(function: object) -> "Guard | None":
+        return getattr(function, _GUARD, None)
+
+    @property
+    def name(self) -> str:
+        activity_name = getattr(self._attributes.get(ACTIVITY), "name", None)
+        return self._name or activity_name or self._function_name
+
+    def policy(self) -> Policy:
+        """The policy as the settings now stand. Raises `SettingsError` if they are wrong."""
+        if self._arguments is None:
+            self._arguments = self._check(self._keys)
+        return settings.current().retry.for_job(self.name, self._arguments)
+
+    def _check(self, keys: Mapping[str, Any]) -> Policy:
+        try:
+            return Policy.model_validate(dict(keys))
+        except ValidationError as error:
+            path, words = explain(error.errors()[0])
+            where = f"the decorator on {self._function_name}:"
+            raise SettingsError(" ".join([where, *path, words])) from None

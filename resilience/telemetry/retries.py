@@ -1,0 +1,46 @@
+"""The log events of a retried call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from resilience.policy.faults import sqlstate
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+
+
+@dataclass(frozen=True)
+class FailedAttempt:
+    job: str
+    attempt: int
+    max_attempts: int
+    error: BaseException
+    redacted: Redacted
+    workflow_id: str | None
+
+    def retry_scheduled(self, delay: float) -> None:
+        log.warning("retry.scheduled", **self._fields(), delay=round(delay, 4))
+
+    def gave_up(self, reason: str, elapsed: float) -> None:
+        log.error(
+            "retry.gave_up",
+            **self._fields(),
+            reason=reason,
+            elapsed=round(elapsed, 3),
+            exception=self.redacted.render(),
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        fields = {
+            "job": self.job,
+            "attempt": self.attempt,
+            "max_attempts": self.max_attempts,
+            "error_type": self.redacted.type,
+            "error": self.redacted.message,
+            "sqlstate": sqlstate(self.error),
+            "workflow_id": self.workflow_id,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def recovered(job: str, attempt: int, elapsed: float) -> None:
+    log.info("retry.recovered", job=job, attempt=attempt, elapsed=round(elapsed, 3))

@@ -1,0 +1,62 @@
+"""Runs any activity through a real workflow and worker."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+from uuid import uuid4
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+
+@dataclass
+class Request:
+    activity: str
+    args: list[Any] = field(default_factory=list)
+    local: bool = False
+    maximum_attempts: int = 0
+    timeout: float = 60
+    heartbeat: float = 0
+
+
+@workflow.defn
+class Caller:
+    @workflow.run
+    async def run(self, request: Request) -> Any:
+        options = {
+            "args": request.args,
+            "start_to_close_timeout": timedelta(seconds=request.timeout),
+            "retry_policy": RetryPolicy(maximum_attempts=request.maximum_attempts),
+        }
+        if request.local:
+            return await workflow.execute_local_activity(request.activity, **options)
+        return await workflow.execute_activity(
+            request.activity,
+            heartbeat_timeout=timedelta(seconds=request.heartbeat),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            **options,
+        )
+
+
+class Calling(Worker):
+    def __init__(self, client, *activities, **options):
+        super().__init__(
+            client,
+            task_queue=uuid4().hex,
+            workflows=[Caller],
+            activities=activities,
+            activity_executor=ThreadPoolExecutor(100),
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            **options,
+        )
+
+    async def start(self, activity, *args, **options):
+        request = Request(activity, list(args), **options)
+        return await self.client.start_workflow(
+            Caller.run, request, id=uuid4().hex, task_queue=self.task_queue
+        )
+
+    async def call(self, activity, *args, **options):
+        return await (await self.start(activity, *args, **options)).result()
