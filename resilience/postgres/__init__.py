@@ -1,0 +1,1 @@
+"""Locks, connections and commit-once transactions on PostgreSQL."""

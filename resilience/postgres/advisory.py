@@ -1,0 +1,162 @@
+"""A session-level advisory lock on the caller's connection."""
+
+import math
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from psycopg import AsyncConnection, Connection, errors
+from psycopg.pq import TransactionStatus
+
+from resilience import settings
+from resilience.errors import LockTimeout, SetupError
+from resilience.policy.durations import DurationLike, seconds, spell
+from resilience.policy.faults import is_cancellation
+from resilience.postgres.keys import LockKey, as_arguments
+from resilience.postgres.session import AnyConnection, Session
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+from resilience.twins import run_blocking
+
+RELEASE_TIMEOUT = 1.5
+ANSWER_TIMEOUT = 5.0
+"""How long a statement that waits for nothing may take, before the connection counts as dead."""
+
+
+def advisory_lock(
+    connection: AnyConnection,
+    key: LockKey,
+    *,
+    timeout: DurationLike | None = None,
+    shared: bool = False,
+) -> "AdvisoryLock":
+    """Hold a PostgreSQL advisory lock for a `with` block (`async with` on an AsyncConnection).
+
+    Raises `LockTimeout` if it isn't free within `timeout`; with none, it waits for as long as it
+    takes. The release never raises and takes under 2 s: on a broken connection it logs a warning.
+    Whenever the lock's state is in doubt, the connection is closed, which settles it.
+
+    The lock lasts only as long as its connection, so it guards the work done on that connection.
+    If the block ends well and leaves writes uncommitted, the lock stays until they are settled.
+    """
+    return AdvisoryLock(connection, key, math.inf if timeout is None else seconds(timeout), shared)
+
+
+class AdvisoryLock:
+    def __init__(
+        self, connection: AnyConnection, key: LockKey, timeout: float, shared: bool
+    ) -> None:
+        if not isinstance(connection, Connection | AsyncConnection):
+            raise TypeError(f"advisory_lock needs a psycopg 3 connection, not {type(connection)}")
+        self._session = Session(connection)
+        self._key = key
+        self._timeout = timeout
+        self._call = f"{'_shared' if shared else ''}({as_arguments(key)})"
+
+    def __enter__(self) -> None:
+        if self._session.is_async:
+            raise TypeError("use `async with advisory_lock(...)` on an AsyncConnection")
+        run_blocking(self.acquire())
+
+    def __exit__(self, kind: object, *_: Any) -> None:
+        run_blocking(self.release(failed=kind is not None))
+
+    async def __aenter__(self) -> None:
+        if not self._session.is_async:
+            raise TypeError("use `with advisory_lock(...)` on a Connection")
+        await self.acquire()
+
+    async def __aexit__(self, kind: object, *_: Any) -> None:
+        await self.release(failed=kind is not None)
+
+    async def acquire(self) -> None:
+        session = self._session
+        if session.pgconn.pipeline_status:
+            raise errors.ProgrammingError("take the advisory lock outside the pipeline")
+        # A statement in a failed transaction fails, and takes nothing: there is no doubt to settle.
+        doubtful = session.status != TransactionStatus.INERROR
+        try:
+            taken = await self._try()
+            if taken is False and self._timeout:
+                taken = await self._wait()
+        except BaseException:
+            if doubtful:
+                session.abandon()
+            raise
+        if taken is None:
+            raise SetupError(
+                "this connection goes through a pooler, and in transaction mode two clients could "
+                "hold one advisory lock. Connect to PostgreSQL itself or, if the pooler is in "
+                "session mode, set [postgres] session_pooler = true"
+            )
+        if not taken:
+            raise LockTimeout(f"the lock {self._key!r} was not free within {spell(self._timeout)}")
+
+    async def _try(self) -> bool | None:
+        """Take the lock if it's free. None if a pooler stands in between, told by the backend's id."""
+        attempt = f"SELECT pg_try_advisory_lock{self._call}"
+        direct = f" WHERE pg_backend_pid() = {self._session.pgconn.backend_pid}"
+        answer = await self._session.ask(attempt + direct, ANSWER_TIMEOUT)
+        if answer is None and settings.current().postgres.session_pooler:
+            answer = await self._session.ask(attempt, ANSWER_TIMEOUT)
+        return None if answer is None else answer == "t"
+
+    async def _wait(self) -> bool:
+        """Queue for the lock. A session lock outlives the rollback that undoes our settings."""
+        session = self._session
+        if session.status == TransactionStatus.IDLE:
+            begin, undo = "BEGIN", "ROLLBACK"
+        else:
+            begin, undo = "SAVEPOINT resilience", "ROLLBACK TO resilience; RELEASE resilience"
+        deadline = monotonic() + self._timeout
+        while (left := min(deadline - monotonic(), 3600)) > 0:
+            try:
+                await session.run(
+                    f"{begin}; SET LOCAL statement_timeout = 0;"
+                    f"SET LOCAL lock_timeout = {math.ceil(left * 1000)};"
+                    # Without this, the backend of a cancelled waiter would stay in the queue.
+                    "SELECT set_config('client_connection_check_interval', '250', true)"
+                    " WHERE version() !~* 'windows|visual|mingw';"
+                    f"SELECT pg_advisory_lock{self._call}; {undo}",
+                    left + RELEASE_TIMEOUT,
+                )
+            except errors.LockNotAvailable:
+                # The lock may have been granted just as the time ran out.
+                await session.run(
+                    f"{undo}; {begin}; SET LOCAL client_min_messages = error;"
+                    f"SELECT pg_advisory_unlock{self._call}; {undo}",
+                    ANSWER_TIMEOUT,
+                )
+            else:
+                return True
+        return False
+
+    async def release(self, *, failed: bool) -> None:
+        try:
+            held = await self._unlock(failed)
+        except BaseException as error:
+            self._session.abandon()
+            if is_cancellation(error):
+                raise
+            log.warning("lock.release_failed", lock=self._key, error=Redacted.of(error).message)
+        else:
+            if not held:
+                log.warning("lock.lost", lock=self._key, error="something else had released it")
+
+    async def _unlock(self, failed: bool) -> bool:
+        session, unlock = self._session, f"SELECT pg_advisory_unlock{self._call}"
+        if session.status == TransactionStatus.INERROR:
+            # A failed transaction takes no statement. Step out of it, then fail a new one, so that
+            # its owner finds it as they left it and can't commit the rest of their work alone.
+            deadline = monotonic() + RELEASE_TIMEOUT
+            held = await session.ask(f"ROLLBACK; {unlock}; BEGIN", RELEASE_TIMEOUT)
+            with suppress(errors.InvalidSavepointSpecification):
+                await session.run("RELEASE transaction_had_failed", deadline - monotonic())
+            return held == "t"
+        if session.status == TransactionStatus.INTRANS and not failed:
+            # The next holder must see this one's writes, so the transaction inherits the lock.
+            unlock = (
+                f"SELECT pg_try_advisory_xact_lock{self._call}"
+                f" WHERE pg_current_xact_id_if_assigned() IS NOT NULL; {unlock}"
+            )
+        return await session.ask(unlock, RELEASE_TIMEOUT) == "t"

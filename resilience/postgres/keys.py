@@ -1,0 +1,29 @@
+"""Advisory lock keys."""
+
+from hashlib import blake2b
+
+LockKey = str | int | tuple[int, int]
+
+
+def as_arguments(key: LockKey) -> str:
+    """The key as the arguments of PostgreSQL's lock functions.
+
+    The hash is a stored format: workers of two releases must agree on it.
+    """
+    if isinstance(key, str):
+        digest = blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
+        return _integer(int.from_bytes(digest, signed=True), 8)
+    if isinstance(key, tuple) and len(key) == 2:
+        return f"{_integer(key[0], 4)}, {_integer(key[1], 4)}"
+    return _integer(key, 8)
+
+
+def _integer(number: object, size: int) -> str:
+    if not isinstance(number, int) or isinstance(number, bool):
+        raise TypeError(
+            f"a lock key is a string, an int or a pair of ints, not {type(number).__name__}"
+        )
+    bits = 8 * size
+    if not -(1 << bits - 1) <= number < 1 << bits - 1:
+        raise ValueError(f"this lock key does not fit in {bits} signed bits; pass it as a string")
+    return f"'{number:d}'::int{size}"

@@ -1,0 +1,146 @@
+"""Our own statements on a psycopg connection, sync or async alike.
+
+They go straight to libpq, which gives what a cursor can't: no transaction is begun behind the
+user's back, their row and cursor factories play no part, several statements share a round trip, and
+a deadline holds on a silent connection, where psycopg would first try to cancel the query.
+"""
+
+import asyncio
+import math
+import select
+import socket
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from psycopg import AsyncConnection, Connection, OperationalError, errors, pq, waiting
+from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
+
+AnyConnection = Connection[Any] | AsyncConnection[Any]
+
+_TICK = 0.1
+_HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR | select.POLLNVAL
+
+
+class Session:
+    def __init__(self, connection: AnyConnection) -> None:
+        self.connection = connection
+        self.pgconn = connection.pgconn
+        self.is_async = isinstance(connection, AsyncConnection)
+        self._users_transaction = False
+
+    @property
+    def status(self) -> int:
+        return self.pgconn.transaction_status
+
+    def quote(self, text: str) -> str:
+        """`text` as an SQL literal."""
+        if "\0" in text:
+            raise ValueError("PostgreSQL text can't hold a NUL character")
+        encoding = self.connection.info.encoding
+        return pq.Escaping(self.pgconn).escape_literal(text.encode(encoding)).decode(encoding)
+
+    async def ask(self, sql: str, timeout: float = math.inf) -> str | None:
+        """Run statements. Returns the first value of the last one that has rows."""
+        for result in reversed(await self.run(sql, timeout)):
+            if result.ntuples:
+                value = result.get_value(0, 0)
+                return None if value is None else value.decode(self.connection.info.encoding)
+        return None
+
+    async def run(self, sql: str, timeout: float = math.inf) -> list[PGresult]:
+        """Run statements. An exchange that is cut short leaves the connection abandoned."""
+        connection, encoding = self.connection, self.connection.info.encoding
+        exchange = self._exchange(sql.encode(encoding), time.monotonic() + timeout)
+        try:
+            if isinstance(connection, AsyncConnection):
+                await _take(connection.lock, timeout)
+                try:
+                    results = await waiting.wait_async(exchange, self.pgconn.socket, _TICK)
+                finally:
+                    connection.lock.release()
+            else:
+                if not connection.lock.acquire(timeout=-1 if timeout == math.inf else timeout):
+                    raise OperationalError("the connection is busy with another query")
+                try:
+                    results = waiting.wait(exchange, self.pgconn.socket, _TICK)
+                finally:
+                    connection.lock.release()
+        except BaseException:
+            self.abandon()
+            raise
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise errors.error_from_result(result, encoding)
+        return results
+
+    def _exchange(self, sql: bytes, deadline: float) -> Generator[Any, Any, list[PGresult]]:
+        pgconn = self.pgconn
+        # See `abandon`: while the user has a transaction open, libpq must not learn of a hang-up.
+        self._users_transaction = careful = self.status == TransactionStatus.INTRANS
+        if careful:
+            self.check_open()
+        pgconn.send_query(sql)
+        results: list[PGresult] = []
+        while True:
+            while (unsent := pgconn.flush()) or pgconn.is_busy():
+                if (yield waiting.Wait.RW if unsent else waiting.Wait.R):
+                    if careful:
+                        self.check_open()
+                    pgconn.consume_input()
+                elif time.monotonic() > deadline and not self.has_input():
+                    raise OperationalError("the server did not answer in time")
+            if (result := pgconn.get_result()) is None:
+                return results
+            results.append(result)
+            if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) == b"FATAL":
+                raise errors.error_from_result(result, self.connection.info.encoding)
+
+    def has_input(self) -> bool:
+        return self._poll(select.POLLIN)
+
+    def check_open(self) -> None:
+        """Raise if the server has hung up. Costs no round trip, and reads nothing."""
+        if self._poll(_HUNG_UP):
+            raise OperationalError("the server closed the connection")
+
+    def _poll(self, events: int) -> bool:
+        poll = select.poll()
+        poll.register(self.pgconn.socket, events)
+        return bool(poll.poll(0))
+
+    def cut(self) -> None:
+        """End the session on the server, and make whatever uses the connection fail."""
+        with suppress(OSError, OperationalError), self._socket() as wire:
+            wire.shutdown(socket.SHUT_RDWR)
+
+    def abandon(self) -> None:
+        """End the session, and with it every lock that it may hold.
+
+        psycopg leaves `with connection:` in silence once it knows that the connection is closed,
+        though nothing was committed. So it isn't told while a transaction is open, and the commit
+        fails as it should. `close()` won't do either: it may put the connection back in a pool.
+        """
+        self.cut()
+        if not (self._users_transaction or self.status == TransactionStatus.INTRANS):
+            self.pgconn.finish()
+
+    @contextmanager
+    def _socket(self) -> Iterator[socket.socket]:
+        wire = socket.socket(fileno=self.pgconn.socket)
+        try:
+            yield wire
+        finally:
+            wire.detach()
+
+
+async def _take(lock: asyncio.Lock, timeout: float) -> None:
+    if not lock.locked() or timeout == math.inf:
+        await lock.acquire()
+        return
+    try:
+        await asyncio.wait_for(lock.acquire(), timeout)
+    except TimeoutError:
+        raise OperationalError("the connection is busy with another query") from None
