@@ -1,0 +1,74 @@
+"""`resilience worker`."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from resilience.errors import SetupError
+
+if TYPE_CHECKING:
+    from resilience.worker.discovery import Found
+
+
+def worker(
+    local: Annotated[
+        bool, typer.Option("--local", help="Also run Temporal and PostgreSQL, in .resilience/.")
+    ] = False,
+) -> None:
+    """Run the workflows and activities in [worker] modules."""
+    import asyncio
+
+    from resilience import settings
+    from resilience.telemetry.logging_setup import set_up_logging
+    from resilience.worker.discovery import discover
+
+    settings.current().check_all()
+    set_up_logging(settings.current().worker.log_level)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the worker takes it over
+    with ExitStack() as cleanup:
+        if local:
+            _start_local_stack(cleanup)
+        found = discover()
+        if not (found.workflows or found.activities):
+            modules = ", ".join(settings.current().worker.modules)
+            raise SetupError(f"found nothing to run in {modules}; set [worker] modules")
+        asyncio.run(_work(found, cleanup))
+
+
+def _start_local_stack(cleanup: ExitStack) -> None:
+    from resilience import settings
+    from resilience.settings.sources import LOCAL_FOLDER
+    from resilience.telemetry.redaction import hide_secrets
+    from resilience.testing.stack import LocalStack
+
+    stack = cleanup.enter_context(LocalStack(LOCAL_FOLDER))
+    settings.use_local_stack(stack.settings)
+    os.environ["RESILIENCE_POSTGRES__URL"] = stack.postgres.url
+    os.environ["RESILIENCE_TEMPORAL__ADDRESS"] = stack.temporal.address
+    print(
+        f"Temporal    {stack.temporal.address}\n"
+        f"Web UI      {stack.temporal.ui_url}\n"
+        f"PostgreSQL  {hide_secrets(stack.postgres.url)} (in full: {LOCAL_FOLDER}/stack.json)",
+        flush=True,
+    )
+
+
+async def _work(found: "Found", cleanup: ExitStack) -> None:
+    import asyncio
+
+    from resilience.worker.runner import run_worker
+
+    def abandon() -> None:
+        cleanup.close()
+        os._exit(1)  # an ordinary exit would wait for the threads and tasks that won't stop
+
+    stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: abandon() if stop.is_set() else stop.set())
+    if not await run_worker(found, stop):
+        abandon()

@@ -1,0 +1,96 @@
+"""Finds the workflows and activities in `[worker] modules`."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from resilience import settings
+from resilience.errors import SetupError
+from resilience.retry.guard import ACTIVITY
+
+WORKFLOW = "__temporal_workflow_definition"
+
+
+@dataclass
+class Found:
+    workflows: dict[str | None, type] = field(default_factory=dict)
+    activities: dict[str | None, Callable[..., Any]] = field(default_factory=dict)
+
+    @property
+    def activity_modules(self) -> set[str]:
+        """Modules that Temporal's sandbox need not load again, since no workflow is in them."""
+        homes = {workflow.__module__ for workflow in self.workflows.values()}
+        modules = {activity.__module__ for activity in self.activities.values()}
+        return {m for m in modules if not any(f"{home}.".startswith(f"{m}.") for home in homes)}
+
+
+def discover() -> Found:
+    found = Found()
+    members = [member for module in _modules() for member in vars(module).values()]
+    for member in members:
+        if isinstance(member, type) and WORKFLOW in vars(member):
+            _add(found.workflows, vars(member)[WORKFLOW].name, member)
+        for activity in _activities(member, members):
+            _add(found.activities, getattr(activity, ACTIVITY).name, activity)
+    return found
+
+
+def _modules() -> Iterator[ModuleType]:
+    current = settings.current()
+    for name in current.worker.modules:
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            if "modules" in current.worker.model_fields_set:
+                problem = f"names {name!r}, but no such module is here or installed"
+                raise current.refuse(("worker", "modules"), problem) from None
+        else:
+            yield from _with_submodules(module)
+
+
+def _with_submodules(module: ModuleType) -> Iterator[ModuleType]:
+    yield module
+    for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        if child.name not in ("__main__", "conftest", "tests") and child.name[:5] != "test_":
+            yield from _with_submodules(importlib.import_module(f"{module.__name__}.{child.name}"))
+
+
+def _activities(member: object, members: list[object]) -> list[Callable[..., Any]]:
+    """A function that is an activity, or the activities of an instance or a class."""
+    if inspect.isroutine(member):
+        return [member] if hasattr(member, ACTIVITY) else []
+    owner = member if isinstance(member, type) else type(member)
+    methods = inspect.getmembers_static(owner, inspect.isfunction)
+    names = [name for name, method in methods if ACTIVITY in vars(method)]
+    if names and member is owner:
+        if any(
+            issubclass(m if isinstance(m, type) else type(m), owner)
+            for m in members
+            if m is not owner
+        ):
+            return []
+        try:
+            inspect.signature(owner).bind()
+        except TypeError:
+            raise SetupError(
+                f"{_path(owner)} has activities and needs arguments; "
+                "make an instance of it at the top level of a module in [worker] modules"
+            ) from None
+        member = owner()
+    return [getattr(member, name) for name in names]
+
+
+def _add(known: dict[Any, Any], name: str | None, thing: object) -> None:
+    first = known.setdefault(name, thing)
+    if getattr(first, "__func__", first) is not getattr(thing, "__func__", thing):
+        raise SetupError(f"{_path(first)} and {_path(thing)} are both named {name}; rename one")
+
+
+def _path(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}"

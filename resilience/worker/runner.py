@@ -1,0 +1,93 @@
+"""Runs a worker until it is told to stop."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+from temporalio.service import RPCError
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from resilience import settings
+from resilience.errors import SetupError
+from resilience.policy.faults import is_transient
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+from resilience.temporal.connection import connect_options
+from resilience.worker.discovery import Found
+from resilience.worker.plugin import ResiliencePlugin
+
+CANCELLATION_GRACE = 4.0
+"""How long work that was cancelled at the end of the grace period has to stop."""
+
+
+async def run_worker(found: Found, stop: asyncio.Event) -> bool:
+    """Work until `stop` is set. Returns False if some work would not end."""
+    client = await _connect(stop)
+    if client is None:
+        return True
+    current = settings.current()
+    table = current.worker
+    restrictions = SandboxRestrictions.default.with_passthrough_modules(*found.activity_modules)
+    worker = Worker(
+        client,
+        task_queue=current.temporal.task_queue,
+        workflows=list(found.workflows.values()),
+        activities=list(found.activities.values()),
+        workflow_runner=SandboxedWorkflowRunner(restrictions=restrictions),
+        activity_executor=ThreadPoolExecutor(2 * table.concurrency),
+        max_concurrent_activities=table.concurrency,
+        max_concurrent_local_activities=table.concurrency,
+        graceful_shutdown_timeout=timedelta(seconds=table.shutdown_grace),
+    )
+    running = asyncio.create_task(worker.run())
+    running.add_done_callback(lambda _: stop.set())
+    log.info(
+        "worker.started",
+        task_queue=worker.task_queue,
+        workflows=len(found.workflows),
+        activities=len(found.activities),
+    )
+    await stop.wait()
+    if not running.done():
+        log.info("worker.stopping", grace=table.shutdown_grace)
+        stopping = asyncio.create_task(worker.shutdown())
+        await asyncio.wait([running, stopping], timeout=table.shutdown_grace + CANCELLATION_GRACE)
+    if not running.done():
+        log.error("worker.abandoned_work")
+        return False
+    await running
+    log.info("worker.stopped")
+    return True
+
+
+async def _connect(stop: asyncio.Event) -> Client | None:
+    """Wait for Temporal, however long it takes. None if told to stop first."""
+    options = connect_options()
+    address, warned = options["target_host"], False
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    logs = LoggingConfig(LoggingConfig.default.filter, forwarding)
+    runtime = Runtime(telemetry=TelemetryConfig(logging=logs))
+    plugins = [*options.pop("plugins", ()), ResiliencePlugin()]
+    while not stop.is_set():
+        try:
+            client = await Client.connect(**options, plugins=plugins, runtime=runtime)
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            await client.workflow_service.describe_namespace(request)
+        except (RuntimeError, RPCError) as error:
+            reason = Redacted.of(error).message
+            if not is_transient(error):
+                raise SetupError(
+                    f"Temporal at {address} turned the worker away: {reason}"
+                ) from None
+            if not warned:
+                log.warning("worker.waiting_for_temporal", address=address, error=reason)
+            warned = True
+            await asyncio.sleep(0.5)
+        else:
+            return client
+    return None
