@@ -1,0 +1,1 @@
+"""The billing application's work: everything that touches the database."""

@@ -1,0 +1,1 @@
+"""`make demo`: the billing application, with PostgreSQL breaking under it."""

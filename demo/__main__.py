@@ -1,0 +1,105 @@
+"""Runs and resumes orders through real faults, then checks the books."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import psycopg
+from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
+
+from activities.orders import FEE_CENTS, Order
+from demo.narration import WatchedWorker, say, until
+from resilience import configure, settings
+from resilience.testing import LocalStack
+from workflows.order import OrderWorkflow
+
+OPENING_CENTS = 10_000
+CUSTOMERS = range(1, 4)
+ORDERS = [Order(id=n, customer_id=CUSTOMERS[n % 3], cents=100 * n) for n in range(1, 7)]
+
+
+async def main() -> int:
+    say("Starting PostgreSQL, Temporal and a worker")
+    async with LocalStack() as stack, WatchedWorker(stack) as worker, asyncio.timeout(180):
+        configure(**stack.settings)
+        url = stack.postgres.url
+        open_accounts(url)
+        client = await Client.connect(
+            stack.temporal.address, data_converter=pydantic_data_converter
+        )
+
+        with psycopg.connect(url) as saboteur:
+            saboteur.execute("LOCK ledger")  # holds each order up in the middle of its fee
+            say(f"Running {len(ORDERS)} orders")
+            queue = settings.current().temporal.task_queue
+            handles = [
+                await client.start_workflow(
+                    OrderWorkflow.run, order, id=f"order-{order.id}", task_queue=queue
+                )
+                for order in ORDERS
+            ]
+            await until(lambda: kill_a_lock_holder(saboteur))
+            say("Killed a connection that held a customer's lock", fault=True)
+            await worker.logs("lock.release_failed")
+        await until(lambda: count(url, "fee") == len(ORDERS))
+        say("Every fee is booked, and the orders wait for approval")
+
+        say("Crashing PostgreSQL", fault=True)
+        await asyncio.to_thread(stack.postgres.crash)
+        say("Resuming the orders while it is down")
+        for handle in handles:
+            await handle.signal(OrderWorkflow.resume, True)
+        await worker.logs("retry.scheduled", job="settle")
+        await asyncio.sleep(3)
+        say("Starting PostgreSQL")
+        await asyncio.to_thread(stack.postgres.start)
+
+        outcomes = await asyncio.gather(*(h.result() for h in handles), return_exceptions=True)
+        problems = [f"an order ended as {o!r}" for o in outcomes if o != "settled"] + audit(url)
+    for problem in problems:
+        say(problem, fault=True)
+    if not problems:
+        say(
+            f"All {len(ORDERS)} orders settled: one fee and one payment each, and the books balance"
+        )
+    return bool(problems)
+
+
+def open_accounts(url: str) -> None:
+    with psycopg.connect(url) as db:
+        db.execute(Path("activities/schema.sql").read_bytes())
+        db.execute("INSERT INTO accounts SELECT unnest(%s), %s", [list(CUSTOMERS), OPENING_CENTS])
+
+
+def kill_a_lock_holder(db: psycopg.Connection) -> bool:
+    holder = (
+        "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted"
+        " INTERSECT SELECT pid FROM pg_locks WHERE locktype = 'relation' AND NOT granted LIMIT 1"
+    )
+    return bool(db.execute(f"SELECT pg_terminate_backend(pid) FROM ({holder}) AS h").rowcount)
+
+
+def count(url: str, kind: str) -> int:
+    with psycopg.connect(url) as db:
+        return db.execute("SELECT FROM ledger WHERE kind = %s", [kind]).rowcount
+
+
+def audit(url: str) -> list[str]:
+    """What is wrong with the books."""
+    problems = []
+    with psycopg.connect(url) as db:
+        for order in ORDERS:
+            query = "SELECT kind, -cents FROM ledger WHERE reference = %s ORDER BY kind"
+            entries = db.execute(query, [f"order:{order.id}"]).fetchall()
+            if entries != [("fee", FEE_CENTS), ("settlement", order.cents)]:
+                problems.append(f"order {order.id} has the entries {entries}")
+        for customer, cents in db.execute("SELECT customer_id, cents FROM accounts"):
+            spent = sum(o.cents + FEE_CENTS for o in ORDERS if o.customer_id == customer)
+            if cents != OPENING_CENTS - spent:
+                problems.append(f"customer {customer} has {cents}, not {OPENING_CENTS - spent}")
+    return problems
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))

@@ -1,0 +1,1 @@
+"""The billing application's workflows."""
