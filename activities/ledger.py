@@ -15,12 +15,11 @@ async def debit(
     balance: int = (await cursor.fetchone() or [0])[0]
     if balance < cents:
         raise InsufficientFunds(f"the account can't cover this {kind}")
-    booked = await db.execute(
-        "INSERT INTO ledger (customer_id, kind, reference, cents) VALUES (%s, %s, %s, %s)"
-        " ON CONFLICT DO NOTHING",
+    await db.execute(
+        "INSERT INTO ledger (customer_id, kind, reference, cents) VALUES (%s, %s, %s, %s)",
         [customer_id, kind, reference, -cents],
     )
-    balance -= cents * booked.rowcount
+    balance -= cents
     await db.execute(
         "UPDATE accounts SET cents = %s WHERE customer_id = %s", [balance, customer_id]
     )

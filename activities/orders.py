@@ -1,15 +1,14 @@
 """The two payments of an order."""
 
-import os
-
-from psycopg import AsyncConnection
 from pydantic import BaseModel, PositiveInt
 from temporalio import activity
 
 from activities.ledger import debit
-from resilience import advisory_lock, resilient
+from resilience import AsyncDatabase, resilient
 
 FEE_CENTS = 50
+
+database = AsyncDatabase()
 
 
 class Order(BaseModel):
@@ -31,8 +30,9 @@ async def settle(order: Order) -> int:
 
 
 async def _pay(order: Order, cents: int, kind: str) -> int:
-    async with (
-        await AsyncConnection.connect(os.environ["RESILIENCE_POSTGRES__URL"]) as db,
-        advisory_lock(db, f"customer:{order.customer_id}", timeout="20s"),
-    ):
-        return await debit(db, order.customer_id, cents, kind, f"order:{order.id}")
+    """The lock keeps a customer's payments apart, and the receipt makes each happen once."""
+    reference = f"order:{order.id}"
+    async with database.lock(f"customer:{order.customer_id}", timeout="20s") as lock:
+        return await lock.once(
+            f"{reference}:{kind}", debit, order.customer_id, cents, kind, reference
+        )

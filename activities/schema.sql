@@ -8,6 +8,5 @@ CREATE TABLE IF NOT EXISTS ledger (
     kind text NOT NULL,
     reference text NOT NULL,
     cents bigint NOT NULL,
-    booked_at timestamptz NOT NULL DEFAULT now(),
-    UNIQUE (kind, reference)
+    booked_at timestamptz NOT NULL DEFAULT now()
 );

@@ -41,7 +41,7 @@ async def main() -> int:
             ]
             await until(lambda: kill_a_lock_holder(saboteur))
             say("Killed a connection that held a customer's lock", fault=True)
-            await worker.logs("lock.release_failed")
+            await worker.logs("retry.scheduled", job="deduct_fee")
         await until(lambda: count(url, "fee") == len(ORDERS))
         say("Every fee is booked, and the orders wait for approval")
 

@@ -13,14 +13,10 @@ from resilience.errors import LockTimeout, SetupError
 from resilience.policy.durations import DurationLike, seconds, spell
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments
-from resilience.postgres.session import AnyConnection, Session
+from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
 from resilience.telemetry import log
 from resilience.telemetry.failure import Redacted
 from resilience.twins import run_blocking
-
-RELEASE_TIMEOUT = 1.5
-ANSWER_TIMEOUT = 5.0
-"""How long a statement that waits for nothing may take, before the connection counts as dead."""
 
 
 def advisory_lock(
@@ -39,16 +35,19 @@ def advisory_lock(
     The lock lasts only as long as its connection, so it guards the work done on that connection.
     If the block ends well and leaves writes uncommitted, the lock stays until they are settled.
     """
-    return AdvisoryLock(connection, key, math.inf if timeout is None else seconds(timeout), shared)
+    if not isinstance(connection, Connection | AsyncConnection):
+        raise TypeError(f"advisory_lock needs a psycopg 3 connection, not {type(connection)}")
+    patience = math.inf if timeout is None else seconds(timeout)
+    return AdvisoryLock(Session(connection), key, patience, shared)
+
+
+def timed_out(key: LockKey, timeout: float) -> LockTimeout:
+    return LockTimeout(f"the lock {key!r} was not free within {spell(timeout)}")
 
 
 class AdvisoryLock:
-    def __init__(
-        self, connection: AnyConnection, key: LockKey, timeout: float, shared: bool
-    ) -> None:
-        if not isinstance(connection, Connection | AsyncConnection):
-            raise TypeError(f"advisory_lock needs a psycopg 3 connection, not {type(connection)}")
-        self._session = Session(connection)
+    def __init__(self, session: Session, key: LockKey, timeout: float, shared: bool) -> None:
+        self._session = session
         self._key = key
         self._timeout = timeout
         self._call = f"{'_shared' if shared else ''}({as_arguments(key)})"
@@ -56,7 +55,7 @@ class AdvisoryLock:
     def __enter__(self) -> None:
         if self._session.is_async:
             raise TypeError("use `async with advisory_lock(...)` on an AsyncConnection")
-        run_blocking(self.acquire())
+        run_blocking(self._acquire_or_raise())
 
     def __exit__(self, kind: object, *_: Any) -> None:
         run_blocking(self.release(failed=kind is not None))
@@ -64,12 +63,17 @@ class AdvisoryLock:
     async def __aenter__(self) -> None:
         if not self._session.is_async:
             raise TypeError("use `with advisory_lock(...)` on a Connection")
-        await self.acquire()
+        await self._acquire_or_raise()
 
     async def __aexit__(self, kind: object, *_: Any) -> None:
         await self.release(failed=kind is not None)
 
-    async def acquire(self) -> None:
+    async def _acquire_or_raise(self) -> None:
+        if not await self.acquire():
+            raise timed_out(self._key, self._timeout)
+
+    async def acquire(self) -> bool:
+        """False if the time ran out."""
         session = self._session
         if session.pgconn.pipeline_status:
             raise errors.ProgrammingError("take the advisory lock outside the pipeline")
@@ -89,8 +93,7 @@ class AdvisoryLock:
                 "hold one advisory lock. Connect to PostgreSQL itself or, if the pooler is in "
                 "session mode, set [postgres] session_pooler = true"
             )
-        if not taken:
-            raise LockTimeout(f"the lock {self._key!r} was not free within {spell(self._timeout)}")
+        return taken
 
     async def _try(self) -> bool | None:
         """Take the lock if it's free. None if a pooler stands in between, told by the backend's id."""
@@ -118,7 +121,7 @@ class AdvisoryLock:
                     "SELECT set_config('client_connection_check_interval', '250', true)"
                     " WHERE version() !~* 'windows|visual|mingw';"
                     f"SELECT pg_advisory_lock{self._call}; {undo}",
-                    left + RELEASE_TIMEOUT,
+                    left + CLEANUP_TIMEOUT,
                 )
             except errors.LockNotAvailable:
                 # The lock may have been granted just as the time ran out.
@@ -148,8 +151,8 @@ class AdvisoryLock:
         if session.status == TransactionStatus.INERROR:
             # A failed transaction takes no statement. Step out of it, then fail a new one, so that
             # its owner finds it as they left it and can't commit the rest of their work alone.
-            deadline = monotonic() + RELEASE_TIMEOUT
-            held = await session.ask(f"ROLLBACK; {unlock}; BEGIN", RELEASE_TIMEOUT)
+            deadline = monotonic() + CLEANUP_TIMEOUT
+            held = await session.ask(f"ROLLBACK; {unlock}; BEGIN", CLEANUP_TIMEOUT)
             with suppress(errors.InvalidSavepointSpecification):
                 await session.run("RELEASE transaction_had_failed", deadline - monotonic())
             return held == "t"
@@ -159,4 +162,4 @@ class AdvisoryLock:
                 f"SELECT pg_try_advisory_xact_lock{self._call}"
                 f" WHERE pg_current_xact_id_if_assigned() IS NOT NULL; {unlock}"
             )
-        return await session.ask(unlock, RELEASE_TIMEOUT) == "t"
+        return await session.ask(unlock, CLEANUP_TIMEOUT) == "t"

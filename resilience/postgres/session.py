@@ -20,6 +20,11 @@ from psycopg.pq.abc import PGresult
 
 AnyConnection = Connection[Any] | AsyncConnection[Any]
 
+ANSWER_TIMEOUT = 5.0
+"""How long a statement that waits for nothing may take, before the connection counts as dead."""
+CLEANUP_TIMEOUT = 1.5
+"""The same for a rollback or an unlock, which closing the connection does just as well."""
+
 _TICK = 0.1
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
@@ -29,51 +34,77 @@ class Session:
         self.connection = connection
         self.pgconn = connection.pgconn
         self.is_async = isinstance(connection, AsyncConnection)
+        self.encoding = connection.info.encoding
         self._users_transaction = False
 
     @property
     def status(self) -> int:
         return self.pgconn.transaction_status
 
+    @property
+    def in_transaction(self) -> bool:
+        return self.status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+    @property
+    def has_uncommitted_work(self) -> bool:
+        """Also true of a transaction in which one of our statements was cut short."""
+        cut_short = self.status == TransactionStatus.ACTIVE and self._users_transaction
+        return cut_short or self.status == TransactionStatus.INTRANS
+
     def quote(self, text: str) -> str:
         """`text` as an SQL literal."""
         if "\0" in text:
             raise ValueError("PostgreSQL text can't hold a NUL character")
-        encoding = self.connection.info.encoding
-        return pq.Escaping(self.pgconn).escape_literal(text.encode(encoding)).decode(encoding)
+        literal = pq.Escaping(self.pgconn).escape_literal(text.encode(self.encoding))
+        return literal.decode(self.encoding)
 
     async def ask(self, sql: str, timeout: float = math.inf) -> str | None:
         """Run statements. Returns the first value of the last one that has rows."""
         for result in reversed(await self.run(sql, timeout)):
             if result.ntuples:
                 value = result.get_value(0, 0)
-                return None if value is None else value.decode(self.connection.info.encoding)
+                return None if value is None else value.decode(self.encoding)
         return None
 
     async def run(self, sql: str, timeout: float = math.inf) -> list[PGresult]:
         """Run statements. An exchange that is cut short leaves the connection abandoned."""
-        connection, encoding = self.connection, self.connection.info.encoding
-        exchange = self._exchange(sql.encode(encoding), time.monotonic() + timeout)
+        deadline = time.monotonic() + timeout
+        if not await self._take_turn(timeout):
+            raise OperationalError("the connection is busy with another query")
+        return await self._run_in_turn(sql, deadline)
+
+    async def ping(self, timeout: float) -> None:
+        """Send an empty query, which leaves any transaction as it is. A busy connection needs none."""
+        busy = self.status == TransactionStatus.ACTIVE or self.pgconn.pipeline_status
+        if not busy and await self._take_turn(0):
+            await self._run_in_turn("", time.monotonic() + timeout)
+
+    async def _take_turn(self, timeout: float) -> bool:
+        if isinstance(self.connection, Connection):
+            return self.connection.lock.acquire(timeout=-1 if timeout == math.inf else timeout)
+        lock = self.connection.lock
+        if not lock.locked() or timeout == math.inf:
+            return await lock.acquire()
         try:
-            if isinstance(connection, AsyncConnection):
-                await _take(connection.lock, timeout)
-                try:
-                    results = await waiting.wait_async(exchange, self.pgconn.socket, _TICK)
-                finally:
-                    connection.lock.release()
+            return await asyncio.wait_for(lock.acquire(), timeout)
+        except TimeoutError:
+            return False
+
+    async def _run_in_turn(self, sql: str, deadline: float) -> list[PGresult]:
+        try:
+            exchange = self._exchange(sql.encode(self.encoding), deadline)
+            if self.is_async:
+                results = await waiting.wait_async(exchange, self.pgconn.socket, _TICK)
             else:
-                if not connection.lock.acquire(timeout=-1 if timeout == math.inf else timeout):
-                    raise OperationalError("the connection is busy with another query")
-                try:
-                    results = waiting.wait(exchange, self.pgconn.socket, _TICK)
-                finally:
-                    connection.lock.release()
+                results = waiting.wait(exchange, self.pgconn.socket, _TICK)
         except BaseException:
-            self.abandon()
+            self.abandon(in_turn=True)
             raise
+        finally:
+            self.connection.lock.release()
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
-                raise errors.error_from_result(result, encoding)
+                raise errors.error_from_result(result, self.encoding)
         return results
 
     def _exchange(self, sql: bytes, deadline: float) -> Generator[Any, Any, list[PGresult]]:
@@ -96,7 +127,7 @@ class Session:
                 return results
             results.append(result)
             if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) == b"FATAL":
-                raise errors.error_from_result(result, self.connection.info.encoding)
+                raise errors.error_from_result(result, self.encoding)
 
     def has_input(self) -> bool:
         return self._poll(select.POLLIN)
@@ -116,7 +147,14 @@ class Session:
         with suppress(OSError, OperationalError), self._socket() as wire:
             wire.shutdown(socket.SHUT_RDWR)
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """Close a connection of our own. If another thread is using it, make that fail instead."""
+        if self.connection.lock.locked():
+            self.cut()
+        else:
+            self.pgconn.finish()
+
+    def abandon(self, *, in_turn: bool = False) -> None:
         """End the session, and with it every lock that it may hold.
 
         psycopg leaves `with connection:` in silence once it knows that the connection is closed,
@@ -124,7 +162,7 @@ class Session:
         fails as it should. `close()` won't do either: it may put the connection back in a pool.
         """
         self.cut()
-        if not (self._users_transaction or self.status == TransactionStatus.INTRANS):
+        if not self.has_uncommitted_work and (in_turn or not self.connection.lock.locked()):
             self.pgconn.finish()
 
     @contextmanager
@@ -134,13 +172,3 @@ class Session:
             yield wire
         finally:
             wire.detach()
-
-
-async def _take(lock: asyncio.Lock, timeout: float) -> None:
-    if not lock.locked() or timeout == math.inf:
-        await lock.acquire()
-        return
-    try:
-        await asyncio.wait_for(lock.acquire(), timeout)
-    except TimeoutError:
-        raise OperationalError("the connection is busy with another query") from None

@@ -53,11 +53,15 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(bodies[2])
 
 
-def _check_settings(guard: Guard) -> bool:
+def _check_settings(guard: Guard, is_activity: bool) -> bool:
     """Meet a wrong setting at the first call, not in an outage. A workflow may not read files."""
     if surroundings.in_workflow():
         return False
     guard.policy()
+    if is_activity:
+        from resilience.retry.outage import Outages
+
+        Outages.current()
     return True
 
 
@@ -78,7 +82,7 @@ def _wrap_sync(function: Callable[..., Any], guard: Guard) -> Callable[..., Any]
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal checked
         if not checked:
-            checked = _check_settings(guard)
+            checked = _check_settings(guard, ACTIVITY in marks)
         if ACTIVITY in marks and (attempt := _as_activity(guard, marks[ACTIVITY], (args, kwargs))):
             return attempt.run_blocking(functools.partial(function, *args, **kwargs))
         started = monotonic()
@@ -104,7 +108,7 @@ def _wrap_async(function: Callable[..., Any], guard: Guard) -> Callable[..., Any
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal checked
         if not checked:
-            checked = _check_settings(guard)
+            checked = _check_settings(guard, ACTIVITY in marks)
         if ACTIVITY in marks and (attempt := _as_activity(guard, marks[ACTIVITY], (args, kwargs))):
             return await attempt.run(functools.partial(function, *args, **kwargs))
         started = monotonic()

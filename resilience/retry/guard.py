@@ -23,6 +23,8 @@ class Guard:
     def __init__(self, name: str | None, keys: Mapping[str, Any]) -> None:
         self._name = name
         self._keys = keys
+        self.needs_database = False
+        """Whether it has failed on the database, so that its attempts wait out an outage."""
         self._arguments: Policy | None = None
         self._attributes: dict[str, Any] = {}
 

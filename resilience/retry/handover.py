@@ -11,16 +11,20 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from resilience.policy.decision import GiveUp, Retry, decide
-from resilience.policy.faults import is_cancellation
+from resilience.policy.faults import is_cancellation, is_database_error
 from resilience.policy.policy import Policy
 from resilience.retry.guard import Guard
+from resilience.retry.outage import Outages, attempt_by_the_clock
+from resilience.retry.waiting_room import WaitingRoom, rooms
 from resilience.telemetry.failure import Redacted
-from resilience.telemetry.redaction import hide_secrets
 from resilience.telemetry.retries import FailedAttempt, recovered
+from resilience.temporal.failures import as_application_error
 from resilience.twins import run_blocking
 
 # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
 SHORTEST_DELAY = 0.001
+# The SDK logs a warning of its own for a failure of any other category.
+QUIET = ApplicationErrorCategory.BENIGN
 
 _inside: ContextVar[bytes | None] = ContextVar("inside", default=None)
 
@@ -30,6 +34,7 @@ class ActivityAttempt:
     guard: Guard
     info: activity.Info
     arguments: object
+    is_async: bool = True
     started: float = field(default_factory=monotonic)
 
     @classmethod
@@ -40,27 +45,9 @@ class ActivityAttempt:
             return None
         return cls(guard, info, arguments)
 
-    def run_blocking(self, body: Callable[[], Any]) -> Any:
-        async def call() -> Any:
-            return body()
-
-        return run_blocking(self.run(call))
-
-    async def run(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        token = _inside.set(self.info.task_token)
-        try:
-            result = await body()
-        except Exception as error:
-            if isinstance(error, ApplicationError) or is_cancellation(error):
-                raise
-            failure = self._hand_over(error)
-        else:
-            if self.info.attempt > 1:
-                recovered(self.guard.name, self.info.attempt, self.elapsed)
-            return result
-        finally:
-            _inside.reset(token)
-        raise failure  # outside the `except`, or the SDK would log the original as its context
+    @property
+    def number(self) -> int:
+        return self.info.attempt
 
     @property
     def elapsed(self) -> float:
@@ -68,46 +55,107 @@ class ActivityAttempt:
         before = self.info.started_time - self.info.scheduled_time
         return max(before.total_seconds(), 0) + monotonic() - self.started
 
-    def _hand_over(self, error: Exception) -> ApplicationError:
+    def run_blocking(self, body: Callable[[], Any]) -> Any:
+        async def call() -> Any:
+            return body()
+
+        self.is_async = False
+        return run_blocking(self.run(call))
+
+    async def run(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        room = rooms[self.info.task_queue][self.is_async]
+        room.arrive(self.info.task_token)
+        token = _inside.set(self.info.task_token)
+        try:
+            if self.guard.needs_database:
+                await self._wait_for_database(room)
+            result = await body()
+        except Exception as error:
+            if self.passes_untouched(error):
+                raise
+            failure = await self._hand_over(error)
+        else:
+            if self.number > 1:
+                recovered(self.guard.name, self.number, self.elapsed)
+            return result
+        finally:
+            _inside.reset(token)
+            room.running.discard(self.info.task_token)
+        raise failure  # outside the `except`, or the SDK would log the original as its context
+
+    def passes_untouched(self, error: Exception) -> bool:
+        return isinstance(error, ApplicationError) or is_cancellation(error)
+
+    def retry_after(self, redacted: Redacted, delay: float) -> ApplicationError:
+        wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
+        return as_application_error(redacted, next_retry_delay=wait, category=QUIET)
+
+    async def _wait_for_database(self, room: WaitingRoom) -> None:
+        """Return when the body should run, or hand the attempt back to Temporal."""
+        outages = Outages.current()
+        if not (outages and outages.hold() and (policy := self.guard.policy()).max_attempts > 1):
+            return
+        if await room.wait(self.info, outages.hold, self.started) or self._is_workflows_last:
+            return
+        delay = outages.calendar.book() if outages.hold() else 0
+        if self._workflow_limit and delay:  # attempts are scarce, so spend them slowly
+            delay = max(delay, policy.delay(self.info.attempt))
+        raise hand_back("DatabaseOutage", "waiting for the database", delay)
+
+    async def _hand_over(self, error: Exception) -> ApplicationError:
         policy = self.guard.policy()
-        redacted = Redacted.of(error, self.arguments)
+        decision = await self._decide(policy, error)
+        if isinstance(decision, Retry) and self._workflow_forbids_retry(error):
+            decision = GiveUp("retry_policy")
         failed = FailedAttempt(
             self.guard.name,
-            self.info.attempt,
-            min(policy.max_attempts, self._workflow_limit() or policy.max_attempts),
+            self.number,
+            min(policy.max_attempts, self._workflow_limit or policy.max_attempts),
             error,
-            redacted,
+            Redacted.of(error, self.arguments),
             self.info.workflow_id,
         )
-        decision = self._decide(policy, error)
         if isinstance(decision, GiveUp):
             failed.gave_up(decision.reason, self.elapsed)
             # Where the workflow's own policy ends it, let Temporal say so in the failure.
-            return _copy(redacted, non_retryable=decision.reason != "retry_policy")
+            final = decision.reason != "retry_policy"
+            return as_application_error(failed.redacted, non_retryable=final)
         failed.retry_scheduled(decision.delay)
-        delay = SHORTEST_DELAY if Guard.instant else max(decision.delay, SHORTEST_DELAY)
-        # The SDK logs a warning of its own for any category but this.
-        benign = ApplicationErrorCategory.BENIGN
-        return _copy(redacted, next_retry_delay=timedelta(seconds=delay), category=benign)
+        return self.retry_after(failed.redacted, 0 if Guard.instant else decision.delay)
 
-    def _decide(self, policy: Policy, error: Exception) -> Retry | GiveUp:
-        decision = decide(policy, error, self.info.attempt, self.elapsed)
+    async def _decide(self, policy: Policy, error: Exception) -> Retry | GiveUp:
+        attempt, elapsed = self.number, self.elapsed
+        on_database = is_database_error(error) and policy.retries(error)
+        self.guard.needs_database |= on_database
+        if self.guard.needs_database and policy.max_attempts > 1 and (outages := Outages.current()):
+            if on_database:
+                await outages.look_into(error, is_async=self.is_async)
+                if outages.hold():
+                    return Retry(outages.calendar.book())
+            queued = self.info.started_time - self.info.current_attempt_scheduled_time
+            calm = outages.since_the_last(self.started - queued.total_seconds())
+            sat_through_it = monotonic() - elapsed < outages.watch.up_since
+            if outages.watch.down_since is None and (on_database or sat_through_it):
+                attempt = attempt_by_the_clock(policy, error, calm, at_most=attempt)
+                elapsed = min(elapsed, calm)
+        return decide(policy, error, attempt, elapsed)
+
+    def _workflow_forbids_retry(self, error: Exception) -> bool:
         stricter = self.info.retry_policy
-        if isinstance(decision, Retry) and (
-            0 < self._workflow_limit() <= self.info.attempt
-            or (stricter and type(error).__name__ in (stricter.non_retryable_error_types or ()))
-        ):
-            return GiveUp("retry_policy")
-        return decision
+        forbidden = stricter.non_retryable_error_types if stricter else None
+        return self._is_workflows_last or type(error).__name__ in (forbidden or ())
 
+    @property
     def _workflow_limit(self) -> int:
         """The attempts that the workflow allows; 0 for any number."""
         return self.info.retry_policy.maximum_attempts if self.info.retry_policy else 0
 
+    @property
+    def _is_workflows_last(self) -> bool:
+        return 0 < self._workflow_limit <= self.info.attempt
 
-def _copy(redacted: Redacted, **options: Any) -> ApplicationError:
-    error = ApplicationError(redacted.message, type=redacted.type, **options)
-    error.__cause__ = _copy(redacted.cause) if redacted.cause else None
-    # A traceback quotes source lines, and somebody may have typed a password into one.
-    stack = redacted.stack()
-    return error.with_traceback(redacted.traceback if hide_secrets(stack) == stack else None)
+
+def hand_back(kind: str, message: str, delay: float) -> ApplicationError:
+    """The failure of an attempt whose body never ran."""
+    wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
+    return ApplicationError(message, type=kind, next_retry_delay=wait, category=QUIET)

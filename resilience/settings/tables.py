@@ -45,6 +45,10 @@ def _address(address: str) -> str:
 
 class PostgresTable(Table):
     url: Annotated[SecretStr, AfterValidator(_connection_string)] | None = None
+    outage_wait: Duration = 600.0
+    pool_size: Count = 10
+    pool_timeout: Duration = 30.0
+    receipt_retention: Annotated[Duration, Field(gt=0)] = 35 * 86400.0
     session_pooler: bool = False
 
 

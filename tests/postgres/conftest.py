@@ -1,6 +1,8 @@
 import pytest
 
-from tests.postgres.twins import LOCKS
+from resilience import AsyncDatabase, Database
+from resilience.twins import settle
+from tests.postgres.twins import LOCKS, Twin
 
 
 @pytest.fixture
@@ -14,3 +16,16 @@ def kill(sql):
     return lambda connection: sql(
         "SELECT pg_terminate_backend(%s, 5000)", [connection.info.backend_pid]
     )
+
+
+@pytest.fixture(params=[Database, AsyncDatabase])
+async def database(request, url):
+    made = []
+
+    def make(url=url, **options):
+        made.append(request.param(url, **options))
+        return Twin(made[-1])
+
+    yield make
+    for each in made:
+        await settle(each.close())

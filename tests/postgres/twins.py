@@ -3,7 +3,7 @@
 import inspect
 from contextlib import asynccontextmanager
 
-from resilience.twins import settle
+from resilience.twins import pause, settle
 
 LOCKS = (
     "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted = %s"
@@ -27,3 +27,23 @@ def is_async(connection):
 
 async def value(connection, query):
     return (await settle((await settle(connection.execute(query))).fetchone()))[0]
+
+
+class Twin:
+    """A `Database` or an `AsyncDatabase`, with the interface of the latter."""
+
+    def __init__(self, database):
+        self.database = database
+        self.is_async = inspect.iscoroutinefunction(database.once)
+
+    def connection(self):
+        return entered(self.database.connection(), self.is_async)
+
+    def lock(self, *args, **options):
+        return entered(self.database.lock(*args, **options), self.is_async)
+
+    async def once(self, *args, **kwargs):
+        return await settle(self.database.once(*args, **kwargs))
+
+    async def sleep(self, seconds):
+        await pause(seconds, is_async=self.is_async)

@@ -72,7 +72,7 @@ async def test_the_server_is_given_our_delay(client, logs):
 
     async def wait():
         pending = (await handle.describe()).raw_description.pending_activities
-        return pending and pending[0].current_retry_interval.seconds
+        return pending and pending[0].attempt == 2 and pending[0].current_retry_interval.seconds
 
     async with Calling(client, slow) as worker:
         handle = await worker.start("slow")

@@ -1,0 +1,156 @@
+"""`AsyncDatabase` and its sync twin."""
+
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+
+from psycopg import AsyncConnection, Connection
+
+from resilience.policy.durations import DurationLike
+from resilience.postgres.keys import LockKey
+from resilience.postgres.lease import Lease
+from resilience.postgres.store import Store
+from resilience.twins import Blocking, run_blocking
+
+P = ParamSpec("P")
+T = TypeVar("T")
+C = TypeVar("C")
+L = TypeVar("L", "AsyncLock", "Lock")
+
+AsyncWork = Callable[Concatenate[AsyncConnection[Any], P], Awaitable[T]]
+Work = Callable[Concatenate[Connection[Any], P], T]
+
+
+class _Held(Generic[C]):
+    def __init__(self, store: Store, lease: Lease) -> None:
+        self._store = store
+        self._lease = lease
+
+    @property
+    def connection(self) -> C:
+        """The lock's own connection. Work on it can't commit once the lock is gone."""
+        return cast(C, self._lease.session.connection)
+
+    @property
+    def lost(self) -> bool:
+        return self._lease.lost
+
+
+class AsyncLock(_Held[AsyncConnection[Any]]):
+    async def once(
+        self, key: str, work: AsyncWork[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """`AsyncDatabase.once`, on the lock's own connection."""
+        return cast(T, await self._store.once(key, work, args, kwargs, self._lease.session))
+
+
+class Lock(_Held[Connection[Any]]):
+    def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """`Database.once`, on the lock's own connection."""
+        return cast(T, run_blocking(self._store.once(key, work, args, kwargs, self._lease.session)))
+
+
+class _Lazy:
+    _is_async: ClassVar[bool]
+
+    def __init__(self, url: str | None = None, *, pool_size: int | None = None) -> None:
+        self._arguments = (url, pool_size)
+        self._opened: Store | None = None
+        self._mutex = threading.Lock()
+
+    @property
+    def _store(self) -> Store:
+        with self._mutex:
+            self._opened = self._opened or Store(*self._arguments, is_async=self._is_async)
+            return self._opened
+
+    def _close(self) -> None:
+        store, self._opened = self._opened, None
+        if store:
+            store.close()
+
+    @asynccontextmanager
+    async def _lock(self, kind: type[L], *arguments: Any) -> AsyncIterator[L]:
+        store = self._store
+        async with store.lock(*arguments) as lease:
+            yield kind(store, lease)
+
+
+class AsyncDatabase(_Lazy):
+    """A pool of psycopg connections. `url` and `pool_size` default to those of `[postgres]`.
+
+    It reads no setting and opens nothing until it is used, so it can be made at import time.
+    """
+
+    _is_async = True
+
+    def connection(self) -> AbstractAsyncContextManager[AsyncConnection[Any]]:
+        """A live connection, committed at the end of the block and rolled back on an error."""
+        return self._store.connection()
+
+    def lock(
+        self,
+        key: LockKey,
+        *,
+        timeout: DurationLike | None = None,
+        shared: bool = False,
+        cancel_on_loss: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncLock]:
+        """Hold an advisory lock, which the server frees within 15 s if this process vanishes.
+
+        Work on `lock.connection` is committed before the release. A lost lock sets `lock.lost`;
+        with `cancel_on_loss` it also interrupts the block, which raises `LockLost`.
+        """
+        return self._lock(AsyncLock, key, timeout, shared, cancel_on_loss)
+
+    async def once(
+        self, key: str, work: AsyncWork[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run `work(connection, ...)` in a transaction that commits once for `key`.
+
+        A repeat returns the stored result, as the work's return type, for as long as
+        `[postgres] receipt_retention`. What the work does outside `connection` may happen again.
+        """
+        return cast(T, await self._store.once(key, work, args, kwargs))
+
+    async def close(self) -> None:
+        """Close the idle connections now, and the others as they come back."""
+        self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._close()
+
+
+class Database(_Lazy):
+    """The sync twin of `AsyncDatabase`. Threads can share one."""
+
+    _is_async = False
+
+    def connection(self) -> AbstractContextManager[Connection[Any]]:
+        return Blocking(self._store.connection())
+
+    def lock(
+        self,
+        key: LockKey,
+        *,
+        timeout: DurationLike | None = None,
+        shared: bool = False,
+        cancel_on_loss: bool = False,
+    ) -> AbstractContextManager[Lock]:
+        return Blocking(self._lock(Lock, key, timeout, shared, cancel_on_loss))
+
+    def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return cast(T, run_blocking(self._store.once(key, work, args, kwargs)))
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()

@@ -1,0 +1,106 @@
+"""Leased locks, on connections of their own."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from weakref import WeakValueDictionary
+
+from psycopg import Error
+
+from resilience.errors import LockLost
+from resilience.postgres.advisory import AdvisoryLock, timed_out
+from resilience.postgres.keys import LockKey, as_arguments
+from resilience.postgres.lease import BEGIN_LEASE, END_LEASE, Lease
+from resilience.postgres.pool import Pool, PoolTimeout, commit, roll_back
+from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, Session
+from resilience.twins import Gate
+
+TURN = 2.0
+"""How long a waiter keeps a connection before those who want other keys have their turn."""
+
+
+class Locks:
+    def __init__(self, pool: Pool, *, is_async: bool) -> None:
+        self._pool = pool
+        self._is_async = is_async
+        self._queues: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+        self._mutex = threading.Lock()
+
+    @asynccontextmanager
+    async def hold(
+        self, key: LockKey, timeout: float, *, shared: bool, cancel_on_loss: bool
+    ) -> AsyncIterator[Lease]:
+        deadline = monotonic() + timeout
+        queue = self._queue_for(key, shared)
+        if not await queue.enter(timeout):
+            raise timed_out(key, timeout)
+        try:
+            session, lock = await self._acquire(key, shared, timeout, deadline)
+            lease = Lease(session, key, cancel_on_loss=cancel_on_loss)
+            failure = None
+            try:
+                try:
+                    yield lease
+                finally:
+                    we_cancelled = lease.end()
+                if lease.lost and session.has_uncommitted_work:
+                    raise lease.error()
+                await commit(session)
+            except BaseException as error:
+                failure = error
+                if we_cancelled and isinstance(error, asyncio.CancelledError | LockLost):
+                    raise lease.error() from None
+                raise
+            finally:
+                await self._release(lease, lock, failure)
+        finally:
+            queue.leave()
+
+    def _queue_for(self, key: LockKey, shared: bool) -> Gate:
+        """This process's takers of one key queue here, so that only the first needs a connection."""
+        gate = Gate(1, is_async=self._is_async)
+        with self._mutex:
+            return gate if shared else self._queues.setdefault(as_arguments(key), gate)
+
+    async def _acquire(
+        self, key: LockKey, shared: bool, timeout: float, deadline: float
+    ) -> tuple[Session, AdvisoryLock]:
+        while True:
+            try:
+                session = await self._pool.take(max(deadline - monotonic(), 0))
+            except PoolTimeout as error:
+                raise timed_out(key, timeout) from error
+            try:
+                lock = AdvisoryLock(session, key, min(max(deadline - monotonic(), 0), TURN), shared)
+                if await lock.acquire():
+                    await session.run(BEGIN_LEASE, ANSWER_TIMEOUT)
+                    return session, lock
+            except BaseException:
+                session.close()
+                await self._pool.give_back(session)
+                raise
+            await self._pool.give_back(session)
+            if monotonic() >= deadline:
+                raise timed_out(key, timeout)
+
+    async def _release(
+        self, lease: Lease, lock: AdvisoryLock, failure: BaseException | None
+    ) -> None:
+        session, clean = lease.session, False
+        try:
+            if not lease.lost:
+                try:
+                    await roll_back(session)
+                except Error:
+                    session.cut()
+                await lock.release(failed=True)
+                with suppress(Error):
+                    await session.run(END_LEASE, CLEANUP_TIMEOUT)
+                    clean = True
+        finally:
+            lease.dismiss_keeper()
+            if not clean:
+                session.close()
+            await self._pool.give_back(session, failure)

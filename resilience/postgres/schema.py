@@ -1,0 +1,60 @@
+"""Our tables, and the numbered migrations that make them."""
+
+from functools import cache
+from importlib.resources import files
+
+from psycopg import errors
+
+from resilience.errors import SetupError
+from resilience.postgres.keys import as_arguments
+from resilience.postgres.session import Session
+
+_PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
+SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});
+
+DO $$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'resilience') THEN
+        CREATE SCHEMA resilience;
+    END IF;
+    CREATE TABLE IF NOT EXISTS resilience.migrations (
+        version int PRIMARY KEY,
+        applied_at timestamptz NOT NULL DEFAULT now()
+    );
+END $$;
+"""
+_STEP = """
+DO $migration$ BEGIN IF NOT EXISTS (SELECT FROM resilience.migrations WHERE version = {0}) THEN
+
+{1}
+INSERT INTO resilience.migrations (version) VALUES ({0});
+END IF; END $migration$;
+"""
+
+
+@cache
+def migrations() -> dict[int, str]:
+    scripts = (files(__package__) / "migrations").iterdir()
+    return dict(sorted((int(file.name[:4]), file.read_text(encoding="utf-8")) for file in scripts))
+
+
+def script() -> str:
+    """SQL that brings any version up to date, and is safe to run twice or side by side."""
+    return _PREAMBLE + "".join(_STEP.format(*step) for step in migrations().items()) + "\nCOMMIT;"
+
+
+async def installed_version(session: Session) -> int:
+    if await session.ask("SELECT to_regclass('resilience.migrations')") is None:
+        return 0
+    return int(await session.ask("SELECT max(version) FROM resilience.migrations") or 0)
+
+
+async def migrate(session: Session) -> None:
+    """A newer schema is left alone: workers of two releases run side by side in a deploy."""
+    try:
+        if await installed_version(session) < max(migrations()):
+            await session.run(script())
+    except errors.InsufficientPrivilege as error:
+        raise SetupError(
+            f"this role can't set up the schema `resilience` ({error.diag.message_primary}). "
+            "Run `resilience migrate` as a role that can, and grant this one the use of it"
+        ) from None

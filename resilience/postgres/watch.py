@@ -1,0 +1,92 @@
+"""The one watch, for each process, on whether `[postgres] url` is in an outage."""
+
+import os
+import re
+import threading
+import time
+from math import inf
+
+from psycopg import Error
+
+from resilience.policy.faults import is_transient
+from resilience.postgres.connecting import connect, parameters
+from resilience.postgres.session import ANSWER_TIMEOUT
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+from resilience.twins import pause, run_blocking
+
+PROBE_EVERY = 0.2
+
+
+class Watch:
+    """Probes when asked, and then for as long as the database is down. Times are monotonic."""
+
+    def __init__(self, url: str) -> None:
+        parameters(url)
+        self.url = url
+        self.down_since: float | None = None
+        self.up_since = -inf
+        self.retired = False
+        self._asked = self._answered = -inf
+        self._probing = False
+        self._mutex = threading.Lock()
+
+    async def look(self, *, is_async: bool) -> None:
+        """Return when `down_since` is up to date."""
+        with self._mutex:
+            self._asked = asked = time.monotonic()
+            if not self._probing:
+                self._probing = True
+                threading.Thread(target=self._probe_on, name="outage-watch", daemon=True).start()
+        while self.down_since is None and self._answered < asked and self._probing:
+            await pause(0.01, is_async=is_async)
+
+    def _probe_on(self) -> None:
+        while True:
+            began = time.monotonic()
+            self._record(run_blocking(why_down(self.url)))
+            with self._mutex:
+                self._answered = began
+                needed = self.down_since is not None or self._asked > began
+                self._probing = needed and not self.retired
+                if not self._probing:
+                    return
+            time.sleep(PROBE_EVERY)
+
+    def _record(self, problem: str | None) -> None:
+        now = time.monotonic()
+        if problem and self.down_since is None:
+            log.warning("outage.started", error=problem)
+            self.down_since = now
+        elif not problem and self.down_since is not None:
+            log.info("outage.ended", duration=round(now - self.down_since, 3))
+            self.up_since, self.down_since = now, None
+
+
+async def why_down(url: str, *, is_async: bool = False) -> str | None:
+    """None if a writable server answers, even if only to turn us away."""
+    try:
+        session = await connect(url, is_async=is_async)
+        try:
+            read_only = await session.ask("SHOW transaction_read_only", ANSWER_TIMEOUT)
+        finally:
+            session.close()
+    except Error as error:
+        # On a full server, the connections that pools already have still work.
+        full = re.search("too many (clients|connections)|connection slots", str(error))
+        return Redacted.of(error).message if is_transient(error) and not full else None
+    return "the server is read-only" if read_only == "on" else None
+
+
+_watches: dict[int, Watch] = {}  # by process id, since a thread does not survive a fork
+_making = threading.Lock()
+
+
+def watch_on(url: str) -> Watch:
+    with _making:
+        watch = _watches.get(os.getpid())
+        if watch is None or watch.url != url:
+            if watch:
+                watch.retired = True
+            watch = _watches[os.getpid()] = Watch(url)
+        return watch
