@@ -13,6 +13,7 @@ from resilience.testing.ports import LOOPBACK, Port
 
 _CHUNK = 65_536
 _COMMIT_COMPLETE = b"C" + struct.pack("!I", 11) + b"COMMIT\0"
+_IDLE = b"Z" + struct.pack("!I", 5) + b"I"
 _ENCRYPTION_REQUESTS = {struct.pack("!II", 8, code) for code in (80877103, 80877104)}  # TLS, GSS
 
 
@@ -33,7 +34,7 @@ class FaultProxy:
             raise ValueError("FaultProxy needs a URL with one TCP host: postgresql://host:port/db")
         self._upstream = (host, int(self._options.pop("port", self._target.port or 5432)))
         self.dropped_commit_replies = 0
-        self._commit_replies_to_drop = 0
+        self._doomed_commits: list[bytes] = []
         self._listener: socket.socket | None = None
         self._links: dict[asyncio.Task[None], ExitStack] = {}
         self._thread: threading.Thread | None = None
@@ -81,9 +82,12 @@ class FaultProxy:
         """Hold back all data and every close, on old and new connections, until `heal`."""
         self._call(self._go_silent())
 
-    def drop_next_commit_reply(self) -> None:
-        """Let the next COMMIT take effect, then cut its client off unanswered. Calls add up."""
-        self._call(self._drop_next_commit_reply())
+    def drop_next_commit_reply(self, containing: bytes = b"") -> None:
+        """Let the next COMMIT take effect, then cut its client off unanswered. Calls add up.
+
+        With `containing`, only that of a transaction in which the client sent these bytes.
+        """
+        self._call(self._drop_next_commit_reply(containing))
 
     def heal(self) -> None:
         """End every fault: accept again, deliver what was held back, and drop no more replies."""
@@ -125,11 +129,11 @@ class FaultProxy:
     async def _go_silent(self) -> None:
         self._flowing.clear()
 
-    async def _drop_next_commit_reply(self) -> None:
-        self._commit_replies_to_drop += 1
+    async def _drop_next_commit_reply(self, containing: bytes) -> None:
+        self._doomed_commits.append(containing)
 
     async def _heal(self) -> None:
-        self._commit_replies_to_drop = 0
+        self._doomed_commits.clear()
         self._flowing.set()
         if not self._listener:
             self._listener = socket.create_server((LOOPBACK, self.port), backlog=1024)
@@ -150,9 +154,10 @@ class FaultProxy:
         try:
             await self._until_flowing()
             server = sockets.enter_context(await self._connect())
+            sent: set[bytes] = set()  # the `containing`s seen in this transaction
             async with asyncio.TaskGroup() as directions:
-                directions.create_task(self._forward_requests(client, server))
-                directions.create_task(self._forward_replies(server, client))
+                directions.create_task(self._forward_requests(client, server, sent))
+                directions.create_task(self._forward_replies(server, client, sent))
         except* OSError:
             await self._until_flowing()
         except* EOFError:
@@ -175,25 +180,33 @@ class FaultProxy:
                     return server
         raise failure
 
-    async def _forward_requests(self, client: socket.socket, server: socket.socket) -> None:
+    async def _forward_requests(
+        self, client: socket.socket, server: socket.socket, sent: set[bytes]
+    ) -> None:
         while (data := await self._receive(client)) in _ENCRYPTION_REQUESTS:
             await self._loop.sock_sendall(client, b"N")
         while data:
+            sent.update(wanted for wanted in self._doomed_commits if wanted in data)
             # If the server has gone, the other direction delivers its last words, then the close.
             with suppress(ConnectionError):
                 await self._loop.sock_sendall(server, data)
             data = await self._receive(client)
         raise EOFError
 
-    async def _forward_replies(self, server: socket.socket, client: socket.socket) -> None:
+    async def _forward_replies(
+        self, server: socket.socket, client: socket.socket, sent: set[bytes]
+    ) -> None:
         unsent = bytearray()
         while data := await self._receive(server):
             unsent += data
             messages = list(_take_messages(unsent))
-            if self._commit_replies_to_drop and _COMMIT_COMPLETE in messages:
-                self._commit_replies_to_drop -= 1
+            doomed = [wanted for wanted in self._doomed_commits if not wanted or wanted in sent]
+            if doomed and _COMMIT_COMPLETE in messages:
+                self._doomed_commits.remove(doomed[0])
                 self.dropped_commit_replies += 1
                 raise ConnectionResetError
+            if _IDLE in messages:
+                sent.clear()
             await self._loop.sock_sendall(client, b"".join(messages))
         raise EOFError
 

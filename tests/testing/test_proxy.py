@@ -188,3 +188,15 @@ def test_leaving_ends_even_silent_connections(url, sql):
         until(lambda: not has_backend(sql, connection.info.backend_pid))
     with pytest.raises(RuntimeError, match="not running"):
         proxy.heal()
+
+
+def test_a_dropped_reply_can_be_aimed_at_one_transaction(proxy):
+    proxy.drop_next_commit_reply(containing=b"aimed at")
+    with psycopg.connect(proxy.url) as connection:
+        connection.execute("SELECT 'aimed at'")
+        connection.rollback()
+        connection.execute("SELECT 'spared'")
+        connection.commit()
+        connection.execute("SELECT 'aimed at'")
+        with pytest.raises(psycopg.OperationalError):
+            connection.commit()
