@@ -34,8 +34,8 @@ async def crash(contender, seconds):
         starting = asyncio.create_task(arena.client.start(range(JOBS)))
         await arena.rows_reach(20)
         left = arena.tally(JOBS)[0]
-        arena.stack.postgres.crash()
         before = arena.runs
+        arena.stack.postgres.crash()
         await asyncio.gather(starting, asyncio.sleep(float(seconds)))
         during = arena.runs - before
         await asyncio.to_thread(arena.stack.postgres.start)
@@ -48,6 +48,7 @@ async def lost_reply(contender):
     async with Arena(contender, faults=True, proxied=True) as arena:
         arena.proxy.drop_next_commit_reply(containing=b"lose the reply")
         await arena.client.start([0], "lose the reply")
+        await asyncio.sleep(10)  # longer than any contender's first backoff
         outcome = await verdict(arena, 1)
         assert arena.proxy.dropped_commit_replies == 1
         return outcome

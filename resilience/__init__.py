@@ -6,6 +6,12 @@ from resilience.lazy import lazy_names
 
 if TYPE_CHECKING:
     from resilience.errors import (
+        InvalidInput,
+        JobCancelled,
+        JobConflict,
+        JobFailed,
+        JobNotFound,
+        JobStalled,
         LockLost,
         LockTimeout,
         Permanent,
@@ -13,6 +19,12 @@ if TYPE_CHECKING:
         SetupError,
         Transient,
     )
+    from resilience.jobs.bookmark import bookmark
+    from resilience.jobs.client import JobHandle, Jobs
+    from resilience.jobs.context import JobContext
+    from resilience.jobs.definition import job
+    from resilience.jobs.status import JobState, JobStatus
+    from resilience.jobs.sync_client import SyncJobs
     from resilience.policy.faults import is_transient
     from resilience.policy.policy import Policy
     from resilience.postgres.advisory import advisory_lock
@@ -24,20 +36,38 @@ else:
     __getattr__ = lazy_names(
         __name__,
         {
-            "errors": "LockLost LockTimeout Permanent SettingsError SetupError Transient",
+            "errors": "InvalidInput JobCancelled JobConflict JobFailed JobNotFound JobStalled "
+            "LockLost LockTimeout Permanent SettingsError SetupError Transient",
+            "jobs.bookmark": "bookmark",
+            "jobs.client": "JobHandle Jobs",
+            "jobs.context": "JobContext",
+            "jobs.definition": "job",
+            "jobs.status": "JobState JobStatus",
+            "jobs.sync_client": "SyncJobs",
             "policy.faults": "is_transient",
             "policy.policy": "Policy",
             "postgres.advisory": "advisory_lock",
             "postgres.database": "AsyncDatabase Database",
-            "worker.plugin": "ResiliencePlugin",
             "retry.decorator": "resilient",
             "settings": "configure",
+            "worker.plugin": "ResiliencePlugin",
         },
     )
 
 __all__ = [
     "AsyncDatabase",
     "Database",
+    "InvalidInput",
+    "JobCancelled",
+    "JobConflict",
+    "JobContext",
+    "JobFailed",
+    "JobHandle",
+    "JobNotFound",
+    "JobStalled",
+    "JobState",
+    "JobStatus",
+    "Jobs",
     "LockLost",
     "LockTimeout",
     "Permanent",
@@ -45,9 +75,12 @@ __all__ = [
     "ResiliencePlugin",
     "SettingsError",
     "SetupError",
+    "SyncJobs",
     "Transient",
     "advisory_lock",
+    "bookmark",
     "configure",
     "is_transient",
+    "job",
     "resilient",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 _LOSSLESS = ConfigDict(
     ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
@@ -32,6 +32,17 @@ class Codec:
 
     def decode(self, text: str | bytes) -> Any:
         return self.adapter.validate_json(text, by_alias=True, by_name=True)
+
+
+def why_not(error: ValueError) -> str:
+    """Why a value was refused, without the value."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problems = [
+        ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
+        for problem in error.errors(include_input=False, include_url=False)[:5]
+    ]
+    return "; ".join(problems)
 
 
 @functools.lru_cache(maxsize=1024)

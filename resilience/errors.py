@@ -23,3 +23,38 @@ class LockTimeout(Transient):
 
 class LockLost(Transient):
     """The lock's connection broke, so somebody else may hold the lock now."""
+
+
+class JobError(Permanent):
+    """What was asked about a job can't be done."""
+
+
+class InvalidInput(JobError, ValueError):
+    """An input, result or id is of the wrong type, or too large."""
+
+
+class JobNotFound(JobError, LookupError):
+    """There is no such job, or it is past its retention."""
+
+
+class JobConflict(JobError):
+    """The id belongs to another job, or the job's state does not allow this."""
+
+
+class JobFailed(JobError):
+    """The job has no result. `error_type` and `message` are those of the error that ended it."""
+
+    def __init__(self, id: str, error_type: str, message: str) -> None:
+        super().__init__(id, error_type, message)
+        self.id, self.error_type, self.message = id, error_type, message
+
+    def __str__(self) -> str:
+        return f"job {self.id}: {self.error_type}: {self.message}"
+
+
+class JobCancelled(JobFailed):
+    """The job was cancelled."""
+
+
+class JobStalled(JobFailed):
+    """No worker can run the job as things stand. It goes on if one comes that can, or cancel it."""

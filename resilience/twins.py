@@ -5,6 +5,7 @@ blocking parts, so that it never suspends, and `run_blocking` runs it to its end
 """
 
 import asyncio
+import ctypes
 import threading
 import time
 from collections import deque
@@ -42,6 +43,12 @@ async def pause(seconds: float, *, is_async: bool) -> None:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(left, _SLICE))
+
+
+def interrupt(thread: int, error: type[BaseException] | None) -> None:
+    """Raise `error` in a thread between two bytecodes, as Temporal does; None takes it back."""
+    pending = ctypes.py_object(error) if error else None
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pending)
 
 
 class Gate:

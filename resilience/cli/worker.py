@@ -19,7 +19,7 @@ def worker(
         bool, typer.Option("--local", help="Also run Temporal and PostgreSQL, in .resilience/.")
     ] = False,
 ) -> None:
-    """Run the workflows and activities in [worker] modules."""
+    """Run the jobs, workflows and activities in [worker] modules."""
     import asyncio
 
     from resilience import settings
@@ -33,7 +33,7 @@ def worker(
         if local:
             _start_local_stack(cleanup)
         found = discover()
-        if not (found.workflows or found.activities):
+        if not (found.startable or found.activities):
             modules = ", ".join(settings.current().worker.modules)
             raise SetupError(f"found nothing to run in {modules}; set [worker] modules")
         asyncio.run(_work(found, cleanup))

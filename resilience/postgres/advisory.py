@@ -12,7 +12,7 @@ from resilience import settings
 from resilience.errors import LockTimeout, SetupError
 from resilience.policy.durations import DurationLike, seconds, spell
 from resilience.policy.faults import is_cancellation
-from resilience.postgres.keys import LockKey, as_arguments
+from resilience.postgres.keys import LockKey, as_arguments, shown
 from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
 from resilience.telemetry import log
 from resilience.telemetry.failure import Redacted
@@ -141,10 +141,14 @@ class AdvisoryLock:
             self._session.abandon()
             if is_cancellation(error):
                 raise
-            log.warning("lock.release_failed", lock=self._key, error=Redacted.of(error).message)
+            log.warning(
+                "lock.release_failed", lock=shown(self._key), error=Redacted.of(error).message
+            )
         else:
             if not held:
-                log.warning("lock.lost", lock=self._key, error="something else had released it")
+                log.warning(
+                    "lock.lost", lock=shown(self._key), error="something else had released it"
+                )
 
     async def _unlock(self, failed: bool) -> bool:
         session, unlock = self._session, f"SELECT pg_advisory_unlock{self._call}"

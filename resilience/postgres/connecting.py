@@ -25,7 +25,8 @@ _SERVER_KEEPALIVES = """
     SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
         ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'),
         ('tcp_keepalives_count', '3'), ('tcp_user_timeout', '11000')
-    ) AS ours (name, wanted) USING (name) WHERE source = 'default' AND pg_backend_pid() = {}
+    ) AS ours (name, wanted) USING (name) WHERE source = 'default' AND pg_backend_pid() = {0};
+    SELECT pg_backend_pid() = {0}
 """
 
 
@@ -55,8 +56,12 @@ async def connect(url: str, *, is_async: bool) -> Session:
     kind: Any = AsyncConnection if is_async else Connection
     session = Session(await settle(kind.connect(**parameters(url))))
     try:
-        await session.run(_SERVER_KEEPALIVES.format(session.pgconn.backend_pid), ANSWER_TIMEOUT)
+        direct = await session.ask(
+            _SERVER_KEEPALIVES.format(session.pgconn.backend_pid), ANSWER_TIMEOUT
+        )
     except BaseException:
         session.pgconn.finish()
         raise
+    if direct != "t":  # many poolers lose a prepared statement between transactions
+        session.connection.prepare_threshold = None
     return session

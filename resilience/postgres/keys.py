@@ -1,8 +1,25 @@
 """Advisory lock keys."""
 
+from dataclasses import dataclass
 from hashlib import blake2b
 
-LockKey = str | int | tuple[int, int]
+
+@dataclass(frozen=True)
+class PrivateKey:
+    """A key made from a job's input. Logs and errors show only its template."""
+
+    text: str
+    template: str
+
+    def __repr__(self) -> str:
+        return repr(self.template)
+
+
+LockKey = str | int | tuple[int, int] | PrivateKey
+
+
+def shown(key: LockKey) -> object:
+    return key.template if isinstance(key, PrivateKey) else key
 
 
 def as_arguments(key: LockKey) -> str:
@@ -10,6 +27,8 @@ def as_arguments(key: LockKey) -> str:
 
     The hash is a stored format: workers of two releases must agree on it.
     """
+    if isinstance(key, PrivateKey):
+        key = key.text
     if isinstance(key, str):
         digest = blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
         return _integer(int.from_bytes(digest, signed=True), 8)

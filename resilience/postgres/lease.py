@@ -5,7 +5,6 @@ that vanished. A live holder pings, and one that gets no answer knows before the
 """
 
 import asyncio
-import ctypes
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
@@ -14,11 +13,11 @@ from time import monotonic
 from psycopg import Error
 
 from resilience.errors import LockLost
-from resilience.postgres.keys import LockKey
+from resilience.postgres.keys import LockKey, shown
 from resilience.postgres.session import ANSWER_TIMEOUT, Session
 from resilience.telemetry import log
 from resilience.telemetry.failure import Redacted
-from resilience.twins import pause, run_blocking
+from resilience.twins import interrupt, pause, run_blocking
 
 LEASE = 10
 PING_EVERY = 2.0
@@ -41,7 +40,7 @@ class Lease:
         self._ended = False
         self._mutex = threading.Lock()
         self._holder_task = asyncio.current_task() if session.is_async else None
-        self._holder_thread = ctypes.c_ulong(threading.get_ident())
+        self._holder_thread = threading.get_ident()
         self._keeper: asyncio.Task[None] | None = None
         if session.is_async:
             self._keeper = asyncio.create_task(self._keep())
@@ -57,7 +56,7 @@ class Lease:
                 return False
             if self._holder_task:
                 return self._holder_task.uncancel() == 0
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(self._holder_thread, None)
+            interrupt(self._holder_thread, None)
             return True
 
     def dismiss_keeper(self) -> None:
@@ -87,12 +86,11 @@ class Lease:
                 return
             self.lost = True
             self.session.cut()
-            log.warning("lock.lost", lock=self.key, error=Redacted.of(error).message)
+            log.warning("lock.lost", lock=shown(self.key), error=Redacted.of(error).message)
             self.on_loss()
             if self._cancel_on_loss:
                 self._cancelled = True
                 if self._holder_task:
                     self._holder_task.cancel()
-                else:  # as Temporal cancels a sync activity: it lands between two bytecodes
-                    lost = ctypes.py_object(LockLost)
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(self._holder_thread, lost)
+                else:
+                    interrupt(self._holder_thread, LockLost)

@@ -24,7 +24,7 @@ TRUSTED_FOR = 1.0
 """A connection that has been idle for longer is pinged, in case its server vanished in silence."""
 LONGEST_IDLE = 600.0
 _ATTRIBUTES = ("row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold")
-_MODES = {"autocommit": False, "isolation_level": None, "read_only": None, "deferrable": None}
+_MODES = dict.fromkeys(("isolation_level", "read_only", "deferrable"))
 
 
 class PoolTimeout(Transient, OperationalError):
@@ -32,7 +32,8 @@ class PoolTimeout(Transient, OperationalError):
 
 
 class Pool:
-    def __init__(self, url: str, size: int, *, is_async: bool) -> None:
+    def __init__(self, url: str, size: int, *, is_async: bool, autocommit: bool = False) -> None:
+        self._modes = _MODES | {"autocommit": autocommit}
         self._url = url
         self._size = size
         self._is_async = is_async
@@ -83,6 +84,7 @@ class Pool:
     async def _open(self) -> Session:
         session = await connect(self._url, is_async=self._is_async)
         self._attributes = {name: getattr(session.connection, name) for name in _ATTRIBUTES}
+        await self._reset(session)
         return session
 
     async def _reuse(self) -> Session | None:
@@ -106,7 +108,7 @@ class Pool:
         connection = session.connection
         for name, value in self._attributes.items():
             setattr(connection, name, value)
-        for name, value in _MODES.items():
+        for name, value in self._modes.items():
             if getattr(connection, name) != value:
                 await settle(getattr(connection, f"set_{name}")(value))
 

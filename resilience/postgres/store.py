@@ -23,7 +23,9 @@ from resilience.twins import settle
 
 
 class Store:
-    def __init__(self, url: str | None, pool_size: int | None, *, is_async: bool) -> None:
+    def __init__(
+        self, url: str | None, pool_size: int | None, *, is_async: bool, autocommit: bool = False
+    ) -> None:
         table = settings.current().postgres
         url = configured_url() if url is None else url
         parameters(url)
@@ -31,12 +33,12 @@ class Store:
         if size < 1:
             raise ValueError("pool_size should be at least 1")
         self._timeout = table.pool_timeout
-        self._pool = Pool(url, size, is_async=is_async)
+        self._pool = Pool(url, size, is_async=is_async, autocommit=autocommit)
         # Apart, so that neither waiters nor holders can take the connection that a holder needs.
         self._lock_pool = Pool(url, size, is_async=is_async)
         self._locks = Locks(self._lock_pool, is_async=is_async)
         self._receipts = Receipts(table.receipt_retention)
-        self._migrated = False
+        self.migrated = False
 
     def close(self) -> None:
         self._pool.close()
@@ -67,9 +69,9 @@ class Store:
         return self._locks.hold(key, patience, shared=shared, cancel_on_loss=cancel_on_loss)
 
     async def migrate(self, session: Session) -> None:
-        if not self._migrated:
+        if not self.migrated:
             await schema.migrate(session)
-            self._migrated = True
+            self.migrated = True
 
     async def once(
         self, key: str, work: Callable[..., Any], args: Any, kwargs: Any, on: Session | None = None
@@ -98,11 +100,16 @@ class Store:
             return await self._commit_once(on, key, work)
         except CommitUnconfirmed:
             # The receipt tells. If it can't be read, or isn't there yet, a retry will find out.
-            with suppress(Error):
-                async with self.session() as session:
-                    if (stored := await self._receipts.look_up(session, key)) is not None:
-                        return stored
-            raise
+            if (stored := await self.receipt(key)) is None:
+                raise
+            return stored
+
+    async def receipt(self, key: str) -> str | None:
+        """The stored result, if there is one and it can be read now."""
+        with suppress(Error):
+            async with self.session() as session:
+                return await self._receipts.look_up(session, key)
+        return None
 
     async def _commit_once(
         self, session: Session, key: str, work: Callable[[AnyConnection], Any]

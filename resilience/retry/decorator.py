@@ -32,10 +32,9 @@ def resilient(function: Any = None, /, *, name: str | None = None, **keys: Any) 
         return functools.partial(resilient, name=name, **keys)
     if isinstance(function, staticmethod | classmethod):
         return type(function)(resilient(function.__func__, name=name, **keys))
-    guard = Guard(name, keys)
     wrap = _wrap_async if is_async(function) else _wrap_sync
+    guard = Guard(name, keys, getattr(function, "__name__", type(function).__name__))
     wrapper = wrap(function, guard)
-    wrapper.__name__ = type(function).__name__  # a partial or a callable object has no name
     guard.attach(functools.update_wrapper(wrapper, function))
     return wrapper
 

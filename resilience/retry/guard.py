@@ -20,20 +20,20 @@ class Guard:
     instant: ClassVar[bool] = False
     """Whether backoffs are skipped, for tests."""
 
-    def __init__(self, name: str | None, keys: Mapping[str, Any]) -> None:
+    def __init__(self, name: str | None, keys: Mapping[str, Any], function_name: str) -> None:
         self._name = name
+        self._function_name = function_name
         self._keys = keys
         self.needs_database = False
         """Whether it has failed on the database, so that its attempts wait out an outage."""
         self._arguments: Policy | None = None
         self._attributes: dict[str, Any] = {}
-
-    def attach(self, function: Callable[..., Any]) -> None:
-        self._attributes = vars(function)
-        self._attributes[_GUARD] = self
-        self._function_name: str = function.__name__
         # "module:function" may name something further down the module that is being imported.
-        self._check({key: v for key, v in self._keys.items() if key not in _IMPORTED_KEYS})
+        self._check({key: value for key, value in keys.items() if key not in _IMPORTED_KEYS})
+
+    def attach(self, wrapper: Callable[..., Any]) -> None:
+        self._attributes = vars(wrapper)
+        self._attributes[_GUARD] = self
 
     @staticmethod
     def of(function: object) -> "Guard | None":

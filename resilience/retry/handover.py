@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Self
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.exceptions import ApplicationError
 
 from resilience.policy.decision import GiveUp, Retry, decide
 from resilience.policy.faults import is_cancellation, is_database_error
@@ -18,13 +18,8 @@ from resilience.retry.outage import Outages, attempt_by_the_clock
 from resilience.retry.waiting_room import WaitingRoom, rooms
 from resilience.telemetry.failure import Redacted
 from resilience.telemetry.retries import FailedAttempt, recovered
-from resilience.temporal.failures import as_application_error
+from resilience.temporal.failures import QUIET, SHORTEST_DELAY, HandedBack, as_application_error
 from resilience.twins import run_blocking
-
-# Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
-SHORTEST_DELAY = 0.001
-# The SDK logs a warning of its own for a failure of any other category.
-QUIET = ApplicationErrorCategory.BENIGN
 
 _inside: ContextVar[bytes | None] = ContextVar("inside", default=None)
 
@@ -100,7 +95,7 @@ class ActivityAttempt:
         delay = outages.calendar.book() if outages.hold() else 0
         if self._workflow_limit and delay:  # attempts are scarce, so spend them slowly
             delay = max(delay, policy.delay(self.info.attempt))
-        raise hand_back("DatabaseOutage", "waiting for the database", delay)
+        raise HandedBack("DatabaseOutage", "waiting for the database", delay)
 
     async def _hand_over(self, error: Exception) -> ApplicationError:
         policy = self.guard.policy()
@@ -153,9 +148,3 @@ class ActivityAttempt:
     @property
     def _is_workflows_last(self) -> bool:
         return 0 < self._workflow_limit <= self.info.attempt
-
-
-def hand_back(kind: str, message: str, delay: float) -> ApplicationError:
-    """The failure of an attempt whose body never ran."""
-    wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
-    return ApplicationError(message, type=kind, next_retry_delay=wait, category=QUIET)

@@ -29,6 +29,10 @@ class WaitingRoom:
     running: set[bytes] = field(default_factory=set)
     seated: set[bytes] = field(default_factory=set)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.seated) >= ((self.slots or self.busiest) + 1) // 3
+
     def arrive(self, token: bytes) -> None:
         self.running.add(token)
         self.busiest = max(self.busiest, len(self.running))
@@ -36,7 +40,7 @@ class WaitingRoom:
     async def wait(self, info: activity.Info, held: Callable[[], bool], since: float) -> bool:
         """Wait while `held`. Returns whether this attempt can go on to run its body."""
         # A local activity can't heartbeat, and would hold up its workflow's task.
-        if info.is_local or len(self.seated) >= ((self.slots or self.busiest) + 1) // 3:
+        if info.is_local or self.is_full:
             return False
         limit = info.start_to_close_timeout or info.schedule_to_close_timeout
         timeout = limit.total_seconds() if limit else inf

@@ -12,6 +12,8 @@ from resilience.policy.values import Table, explain, suggest
 from resilience.settings.sources import LOCAL_STACK, Layer
 from resilience.settings.tables import (
     TABLES,
+    ApiTable,
+    JobsTable,
     PostgresTable,
     RetryTable,
     TemporalTable,
@@ -40,6 +42,14 @@ class Settings:
     @cached_property
     def worker(self) -> WorkerTable:
         return cast(WorkerTable, self._table("worker"))
+
+    @cached_property
+    def jobs(self) -> JobsTable:
+        return cast(JobsTable, self._table("jobs"))
+
+    @cached_property
+    def api(self) -> ApiTable:
+        return cast(ApiTable, self._table("api"))
 
     @property
     def temporal_is_local(self) -> bool:

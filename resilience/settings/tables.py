@@ -60,6 +60,7 @@ class TemporalTable(Table):
 
 class WorkerTable(Table):
     modules: Annotated[tuple[Text, ...], Listed] = ("workflows", "activities")
+    lifespan: Text | None = None
     concurrency: Count = 100
     shutdown_grace: Duration = 25.0
     log_level: Annotated[
@@ -67,9 +68,20 @@ class WorkerTable(Table):
     ] = "info"
 
 
+class JobsTable(Table):
+    retention: Annotated[Duration, Field(gt=0)] = 30 * 86400.0
+
+
+class ApiTable(Table):
+    token: Annotated[SecretStr, Field(min_length=16)] | None = None
+    workflows: Annotated[tuple[Text, ...], Listed] = ()
+
+
 TABLES: dict[str, type[Table]] = {
     "retry": RetryTable,
     "postgres": PostgresTable,
     "temporal": TemporalTable,
     "worker": WorkerTable,
+    "jobs": JobsTable,
+    "api": ApiTable,
 }

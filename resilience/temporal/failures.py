@@ -1,11 +1,25 @@
 """Errors as Temporal stores them."""
 
+from datetime import timedelta
 from typing import Any
 
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from resilience.telemetry.failure import Redacted
 from resilience.telemetry.redaction import hide_secrets
+
+# Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
+SHORTEST_DELAY = 0.001
+# The SDK logs a warning of its own for a failure of any other category.
+QUIET = ApplicationErrorCategory.BENIGN
+
+
+class HandedBack(ApplicationError):
+    """The failure of an attempt whose body never ran."""
+
+    def __init__(self, kind: str, message: str, delay: float) -> None:
+        wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
+        super().__init__(message, type=kind, next_retry_delay=wait, category=QUIET)
 
 
 def as_application_error(redacted: Redacted, *details: Any, **options: Any) -> ApplicationError:

@@ -1,4 +1,4 @@
-"""Finds the workflows and activities in `[worker] modules`."""
+"""Finds the jobs, workflows and activities in `[worker] modules`."""
 
 import importlib
 import inspect
@@ -10,21 +10,26 @@ from typing import Any
 
 from resilience import settings
 from resilience.errors import SetupError
+from resilience.jobs.definition import Job
+from resilience.jobs.submission import WORKFLOW
 from resilience.retry.guard import ACTIVITY
-
-WORKFLOW = "__temporal_workflow_definition"
 
 
 @dataclass
 class Found:
     workflows: dict[str | None, type] = field(default_factory=dict)
     activities: dict[str | None, Callable[..., Any]] = field(default_factory=dict)
+    jobs: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    @property
+    def startable(self) -> dict[str, Any]:
+        return {name: workflow for name, workflow in self.workflows.items() if name} | self.jobs
 
     @property
     def activity_modules(self) -> set[str]:
         """Modules that Temporal's sandbox need not load again, since no workflow is in them."""
         homes = {workflow.__module__ for workflow in self.workflows.values()}
-        modules = {activity.__module__ for activity in self.activities.values()}
+        modules = {activity.__module__ for activity in (self.activities | self.jobs).values()}
         return {m for m in modules if not any(f"{home}.".startswith(f"{m}.") for home in homes)}
 
 
@@ -34,8 +39,12 @@ def discover() -> Found:
     for member in members:
         if isinstance(member, type) and WORKFLOW in vars(member):
             _add(found.workflows, vars(member)[WORKFLOW].name, member)
+        if job := Job.of(member):
+            _add(found.jobs, job.name, member)
         for activity in _activities(member, members):
             _add(found.activities, getattr(activity, ACTIVITY).name, activity)
+    for name in found.jobs.keys() & found.workflows.keys():
+        _add(found.workflows, name, found.jobs[name])
     return found
 
 

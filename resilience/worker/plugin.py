@@ -1,33 +1,54 @@
 """`ResiliencePlugin`."""
 
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
+from datetime import timedelta
+from typing import Any
 
 from temporalio.client import Client
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, DefaultPayloadConverter
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import WorkerConfig, WorkflowRunner
+from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from resilience import settings
+from resilience.jobs.backend import Backend
+from resilience.jobs.catalog import Catalog
+from resilience.jobs.definition import Job, defined
+from resilience.jobs.performer import Performer
+from resilience.jobs.reconciler import Reconciler
+from resilience.jobs.workflow import workflow_class
 from resilience.retry.guard import Guard
 from resilience.retry.outage import Outages
 from resilience.retry.waiting_room import rooms
 from resilience.worker.interceptor import ResilienceInterceptor
+from resilience.worker.lifespan import enter_lifespan
 
 _DEFAULT_SLOTS = 100
+# The SDK's default and ours, in seconds. Cancellation arrives with a heartbeat's reply, and a dead
+# worker's workflows wait on its sticky queue.
+_PROMPTNESS = {
+    "max_heartbeat_throttle_interval": (60, 2),
+    "sticky_queue_schedule_to_start_timeout": (10, 3),
+}
 
 
 class ResiliencePlugin(SimplePlugin):
     """Pass this to `Client.connect` or to `Worker`, but not to both.
 
-    It checks the settings, sends heartbeats for `@resilient` activities, binds their fields to
-    structlog's context, and uses the pydantic converter unless you chose another.
+    The worker then runs `jobs` (by default, every `@job` that has been imported) and the outbox.
+    It sends heartbeats for `@resilient` activities, binds their fields to structlog's context,
+    and uses the pydantic converter unless you chose another.
     """
 
-    def __init__(self) -> None:
-        settings.current().check(["retry", "postgres"])
+    def __init__(self, jobs: Iterable[Callable[..., Any]] | None = None) -> None:
+        settings.current().check(["retry", "postgres", "temporal", "worker", "jobs"])
         Outages.current()
+        self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
+        self._performers: dict[str, Performer] = {}
         super().__init__(
             "resilience",
             data_converter=_with_pydantic,
@@ -40,16 +61,69 @@ class ResiliencePlugin(SimplePlugin):
         for function in config.get("activities", ()):
             if guard := Guard.of(function):
                 guard.policy()
-        client = config["client"].config(active_config=True)
-        if (converter := _with_pydantic(client["data_converter"])) is not client["data_converter"]:
-            client["data_converter"], client["plugins"] = converter, []
-            config["client"] = Client(**client)
-        if not config.get("tuner"):
-            slots = config.get("max_concurrent_activities") or _DEFAULT_SLOTS
-            threads = getattr(config.get("activity_executor"), "_max_workers", slots)
-            rooms[config["task_queue"]][True].slots = slots
-            rooms[config["task_queue"]][False].slots = min(slots, threads)
+        _use_pydantic(config)
+        _count_slots(config)
+        catalog = self._catalog()
+        catalog.check()
+        if catalog.names:
+            performer = self._performers[config["task_queue"]] = Performer(catalog)
+            config["workflows"] = [
+                *config.get("workflows", ()),
+                *map(workflow_class, catalog.names),
+            ]
+            config["activities"] = [*config.get("activities", ()), performer.begin, performer.step]
+            for option, (default, ours) in _PROMPTNESS.items():
+                if config.get(option) == timedelta(seconds=default):
+                    config[option] = timedelta(seconds=ours)  # type: ignore[literal-required]
         return config
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        config = super().configure_replayer(config)
+        config["workflows"] = [
+            *config.get("workflows", ()),
+            *map(workflow_class, self._catalog().names),
+        ]
+        return config
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        async with AsyncExitStack() as cleanup:
+            if performer := self._performers.get(worker.task_queue):
+                cleanup.callback(performer.close)
+                performer.shared = await enter_lifespan(cleanup)
+            backend = cleanup.enter_context(closing(Backend(worker.client, worker.task_queue)))
+            if backend.has_table:
+                cleanup.push_async_callback(_cancel, asyncio.create_task(Reconciler(backend).run()))
+            await next(worker)
+
+    def _catalog(self) -> Catalog:
+        return Catalog(defined.values() if self._jobs is None else self._jobs)
+
+
+def _job_of(function: Callable[..., Any]) -> Job:
+    if job := Job.of(function):
+        return job
+    raise TypeError(f"{function!r} is not a @job")
+
+
+async def _cancel(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    await asyncio.wait([task], timeout=1)
+
+
+def _use_pydantic(config: WorkerConfig) -> None:
+    """A plugin that was given to the worker alone had no say in the client."""
+    client = config["client"].config(active_config=True)
+    if (converter := _with_pydantic(client["data_converter"])) is not client["data_converter"]:
+        client["data_converter"], client["plugins"] = converter, []
+        config["client"] = Client(**client)
+
+
+def _count_slots(config: WorkerConfig) -> None:
+    if not config.get("tuner"):
+        slots = config.get("max_concurrent_activities") or _DEFAULT_SLOTS
+        threads = getattr(config.get("activity_executor"), "_max_workers", slots)
+        rooms[config["task_queue"]][True].slots = slots
+        rooms[config["task_queue"]][False].slots = min(slots, threads)
 
 
 def _with_pydantic(converter: DataConverter | None) -> DataConverter:

@@ -27,7 +27,7 @@ CANCELLATION_GRACE = 4.0
 
 async def run_worker(found: Found, stop: asyncio.Event) -> bool:
     """Work until `stop` is set. Returns False if some work would not end."""
-    client = await _connect(stop)
+    client = await _connect(ResiliencePlugin(found.jobs.values()), stop)
     if client is None:
         return True
     current = settings.current()
@@ -49,6 +49,7 @@ async def run_worker(found: Found, stop: asyncio.Event) -> bool:
     log.info(
         "worker.started",
         task_queue=worker.task_queue,
+        jobs=len(found.jobs),
         workflows=len(found.workflows),
         activities=len(found.activities),
     )
@@ -65,14 +66,14 @@ async def run_worker(found: Found, stop: asyncio.Event) -> bool:
     return True
 
 
-async def _connect(stop: asyncio.Event) -> Client | None:
+async def _connect(plugin: ResiliencePlugin, stop: asyncio.Event) -> Client | None:
     """Wait for Temporal, however long it takes. None if told to stop first."""
     options = connect_options()
     address, warned = options["target_host"], False
     forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
     logs = LoggingConfig(LoggingConfig.default.filter, forwarding)
     runtime = Runtime(telemetry=TelemetryConfig(logging=logs))
-    plugins = [*options.pop("plugins", ()), ResiliencePlugin()]
+    plugins = [*options.pop("plugins", ()), plugin]
     while not stop.is_set():
         try:
             client = await Client.connect(**options, plugins=plugins, runtime=runtime)

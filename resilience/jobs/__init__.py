@@ -1,0 +1,1 @@
+"""Jobs: functions that run durably, with no workflow class to write."""

@@ -1,0 +1,188 @@
+"""`Jobs`: run, resume and look after jobs."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, Generic, Self, TypeVar, overload
+
+from psycopg import AsyncConnection
+from temporalio.client import Client
+
+from resilience.codec import codec_for
+from resilience.errors import JobError
+from resilience.jobs import wire
+from resilience.jobs.backend import Backend
+from resilience.jobs.listing import listed
+from resilience.jobs.outcome import Outcomes
+from resilience.jobs.status import JobState, JobStatus
+from resilience.jobs.submission import NO_INPUT, Submission, Target, checked_id
+from resilience.policy.durations import DurationLike, seconds
+from resilience.retry.decorator import resilient
+
+T = TypeVar("T")
+
+Returning = Callable[..., Coroutine[Any, Any, T]]
+Delay = DurationLike | None
+
+
+def _under_policy(name: str, **keys: Any) -> Callable[[Callable[[], Awaitable[T]]], Awaitable[T]]:
+    """Retries a call as the job `name`. A refusal is an answer, and not a failure to log."""
+
+    @resilient(name=name, **keys)
+    async def attempt(call: Callable[[], Awaitable[T]]) -> T | JobError:
+        try:
+            return await call()
+        except JobError as refusal:
+            return refusal
+
+    async def persist(call: Callable[[], Awaitable[T]]) -> T:
+        if isinstance(answer := await attempt(call), JobError):
+            raise answer
+        return answer
+
+    return persist
+
+
+_POLICIES: dict[str, Any] = {
+    **{name: _under_policy(name) for name in ("run", "resume", "enqueue", "cancel", "retry")},
+    "status": _under_policy("status", max_retries=2),
+}
+
+
+class Jobs:
+    """Every call is safe to repeat, and rides out a restart of the servers under the policy."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._outcomes = Outcomes(backend)
+
+    @classmethod
+    def connect(cls, client: Client | None = None, *, task_queue: str | None = None) -> Self:
+        """Connections open when first needed. With a worker's own `client`, jobs start eagerly."""
+        return cls(Backend(client, task_queue))
+
+    async def close(self) -> None:
+        self._backend.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @overload
+    async def run(
+        self, job: str | type, input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[Any]": ...
+    @overload
+    async def run(
+        self, job: Returning[T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[T]": ...
+    @overload
+    async def run(
+        self, job: Callable[..., T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[T]": ...
+    async def run(
+        self, job: Any, input: Any = NO_INPUT, *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[Any]":
+        """Start a job, a unit or a workflow, now or after a durable `delay`.
+
+        An id starts one job. With the same input you get that job again; with another, `JobConflict`.
+        """
+        return await self._run(Submission.of(job, input, id, delay))
+
+    async def _run(self, submission: Submission) -> "JobHandle[Any]":
+        await _POLICIES["run"](lambda: self._backend.start(submission))
+        return JobHandle(self, submission.id, submission.target)
+
+    async def enqueue(
+        self,
+        job: Any,
+        input: Any = NO_INPUT,
+        *,
+        connection: AsyncConnection[Any] | None = None,
+        id: str | None = None,
+        delay: Delay = None,
+    ) -> "JobHandle[Any]":
+        """Store a job, which runs if and only if `connection`'s transaction commits.
+
+        It needs no Temporal: a worker starts it. With no connection it is committed at once.
+        """
+        submission = Submission.of(job, input, id, delay)
+        if connection is None:
+            await _POLICIES["enqueue"](lambda: self._backend.enqueue(submission))
+        else:
+            await self._prepare_table()
+            await self._backend.enqueue(submission, connection)
+        return JobHandle(self, submission.id, submission.target)
+
+    async def _prepare_table(self) -> None:
+        await self._backend.table.prepare()
+
+    async def resume(
+        self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
+    ) -> None:
+        """Give a workflow's bookmark its payload, now or after a durable `delay`."""
+        json, wait = wire.encode(codec_for(Any), payload, "the payload", 2**19), seconds(delay or 0)
+        offer, tries = wire.Resumption(json, time.time() + wait, wait > 0), itertools.count()
+        await _POLICIES["resume"](
+            lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
+        )
+
+    async def status(self, id: str) -> JobStatus:
+        status: JobStatus = (await _POLICIES["status"](lambda: self._backend.record(id))).status
+        return status
+
+    async def cancel(self, id: str) -> None:
+        """Ask a job to stop. One that has ended, or ends first, is left as it is."""
+        await _POLICIES["cancel"](lambda: self._backend.cancel(id))
+
+    async def retry(self, id: str) -> "JobHandle[Any]":
+        """Start a linked job where a failed or cancelled one stopped. Committed work is not redone."""
+        successor = await _POLICIES["retry"](lambda: self._backend.retry(id))
+        return self.handle(successor.id)
+
+    def list(
+        self,
+        *,
+        name: str | None = None,
+        state: JobState | str | None = None,
+        limit: int | None = 100,
+    ) -> AsyncIterator[JobStatus]:
+        """This task queue's jobs, newest first, with no results or details."""
+        return listed(self._backend, name, JobState(state.upper()) if state else None, limit)
+
+    def handle(self, id: str, job: Any = None) -> "JobHandle[Any]":
+        """For a job that was started earlier. With `job`, its result is typed."""
+        return JobHandle(self, checked_id(id), None if job is None else Target.of(job))
+
+
+class JobHandle(Generic[T]):
+    def __init__(self, jobs: Jobs, id: str, target: Target | None) -> None:
+        self.id = id
+        self._jobs = jobs
+        self._target = target
+
+    async def result(self, timeout: Delay = None) -> T:
+        """Wait for the job, and return its result or raise `JobFailed`. A timeout leaves it running."""
+        target = self._target
+        async with asyncio.timeout(None if timeout is None else seconds(timeout)):
+            json = await self._jobs._outcomes.wait(self.id, target.name if target else None)
+        result: T = (target.result if target else codec_for(Any)).decode(json)
+        return result
+
+    async def status(self) -> JobStatus:
+        return await self._jobs.status(self.id)
+
+    async def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
+        await self._jobs.resume(self.id, bookmark, payload, delay=delay)
+
+    async def cancel(self) -> None:
+        await self._jobs.cancel(self.id)
+
+    async def retry(self) -> "JobHandle[T]":
+        return JobHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
+
+    def __repr__(self) -> str:
+        return f"JobHandle({self.id!r})"

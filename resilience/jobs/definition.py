@@ -1,0 +1,163 @@
+"""`@job`."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, TypeVar, Unpack, overload
+
+from pydantic import PydanticUserError
+from temporalio import workflow
+
+from resilience.codec import Codec, codec_for, resolve
+from resilience.errors import SetupError
+from resilience.jobs.templates import KeyTemplate
+from resilience.policy.durations import DurationLike, seconds
+from resilience.policy.policy import RetryKeys
+from resilience.retry.decorator import is_async
+from resilience.retry.guard import Guard
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LONGEST_QUICK_TIMEOUT = 10
+NAME = re.compile(r"(?!resilience\.)\w[\w.-]{0,99}")
+_MARK = "__resilience_job__"
+
+defined: dict[str, "Job"] = {}
+"""Every job that this process has imported, by where it was defined."""
+
+
+@overload
+def job(function: F, /) -> F: ...
+@overload
+def job(
+    *,
+    name: str | None = None,
+    timeout: DurationLike = "10m",
+    exclusive: bool | str = False,
+    http: bool = False,
+    **keys: Unpack[RetryKeys],
+) -> Callable[[F], F]: ...
+def job(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a durable job. It stays a plain function, which a unit test can call.
+
+    It may take one input, `db` (a transaction that commits once, however often the body runs) and
+    `context` (a `JobContext`). All else that it does happens at least once.
+
+    `timeout` limits each attempt. `exclusive` is True or a key such as `"customer:{customer_id}"`:
+    one at a time, across workers. `http` lets the HTTP API start and show it. `keys` are those of
+    `[retry]`. A module's `__job_prefix__` goes before the names of its jobs.
+    """
+    if function is None:
+        return partial(job, **options)
+    definition = Job(function, **options)
+    setattr(function, _MARK, definition)
+    if not workflow.unsafe.in_sandbox():
+        is_nested = "<locals>" in definition.path
+        defined[definition.name if is_nested else definition.path] = definition
+    return function
+
+
+class Job:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str | None = None,
+        timeout: DurationLike = "10m",
+        exclusive: bool | str = False,
+        http: bool = False,
+        **keys: Any,
+    ) -> None:
+        self.function = function
+        self.is_async = is_async(function)
+        self.path = f"{function.__module__}.{function.__qualname__}"
+        module: Mapping[str, Any] = getattr(inspect.unwrap(function), "__globals__", {})
+        self.name: str = module.get("__job_prefix__", "") + (name or function.__name__)
+        self.description = inspect.getdoc(function) or ""
+        self.http = http
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters
+        self.takes_db, self.takes_context = "db" in parameters, "context" in parameters
+        try:
+            self.timeout = _positive(timeout)
+            self.input_parameter = self._find_input()
+            if not NAME.fullmatch(self.name):
+                raise ValueError("its name should be up to 100 letters, digits, _, . and -")
+            key = f"job:{self.name}" if exclusive is True else exclusive
+            self.lock = KeyTemplate(key, self.input_parameter) if key is not False else None
+        except ValueError as error:
+            raise SetupError(f"the job {self.path}: {error}") from None
+        self.guard = Guard(self.name, keys, function.__name__)
+        self.uses_postgres = self.guard.needs_database = self.takes_db or self.lock is not None
+
+    @staticmethod
+    def of(thing: object) -> "Job | None":
+        return vars(thing).get(_MARK) if inspect.isfunction(thing) else None
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether attempt 1 can be a local activity, which a crash runs again uncounted."""
+        short = self.timeout <= LONGEST_QUICK_TIMEOUT and self.lock is None
+        return short and self.guard.policy().max_attempts > 1
+
+    @cached_property
+    def input(self) -> Codec:
+        if self.input_parameter is None:
+            return codec_for(None)
+        return self._codec(self._signature.parameters[self.input_parameter].annotation)
+
+    @cached_property
+    def result(self) -> Codec:
+        return self._codec(self._signature.return_annotation)
+
+    @property
+    def input_is_optional(self) -> bool:
+        parameter = self._signature.parameters.get(self.input_parameter or "")
+        return parameter is None or parameter.default is not parameter.empty
+
+    @property
+    def default_input(self) -> Any:
+        return (
+            self._signature.parameters[self.input_parameter].default
+            if self.input_parameter
+            else None
+        )
+
+    def check(self) -> None:
+        """Meet at the worker's start what would otherwise fail the first run."""
+        self.guard.policy()
+        annotation, _ = self.input.annotation, self.result
+        try:
+            if self.lock:
+                self.lock.check(annotation)
+        except ValueError as error:
+            raise SetupError(f"the job {self.path}: {error}") from None
+
+    def _find_input(self) -> str | None:
+        parameters = self._signature.parameters.values()
+        inputs = [p.name for p in parameters if p.name not in ("db", "context")]
+        by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        if len(inputs) > 1 or any(p.kind not in by_name for p in parameters):
+            raise ValueError(
+                "it can take one input, `db` and `context`, each by name; "
+                "put several values in a model or a dataclass"
+            )
+        return inputs[0] if inputs else None
+
+    def _codec(self, annotation: Any) -> Codec:
+        try:
+            return codec_for(resolve(annotation, self.function))
+        except (NameError, PydanticUserError) as error:
+            reason = str(error).split(". ")[0]
+            raise SetupError(
+                f"the job {self.path} needs types that JSON can carry: {reason}"
+            ) from None
+
+
+def _positive(timeout: DurationLike) -> float:
+    try:
+        if limit := seconds(timeout):
+            return limit
+    except ValueError as error:
+        raise ValueError(f"timeout {error}") from None
+    raise ValueError("timeout should be more than 0")

@@ -1,0 +1,92 @@
+-- name: insert
+INSERT INTO resilience.jobs (namespace, id, name, task_queue, input, lineage, trace, due_at)
+VALUES (
+    %(namespace)s, %(id)s, %(name)s, %(task_queue)s, %(input)s, %(lineage)s, %(trace)s,
+    clock_timestamp() + make_interval(secs => %(delay)s)
+)
+ON CONFLICT DO NOTHING
+RETURNING created_at
+
+-- name: get
+SELECT * FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s
+
+-- name: names
+-- Hops from name to name along the index, so it is quick on any number of rows.
+WITH RECURSIVE found (name) AS (
+    SELECT min(name) FROM resilience.jobs WHERE namespace = %(namespace)s AND task_queue = %(task_queue)s
+    UNION ALL
+    SELECT (
+        SELECT min(name) FROM resilience.jobs
+        WHERE namespace = %(namespace)s AND task_queue = %(task_queue)s AND name > found.name
+    ) FROM found WHERE name IS NOT NULL
+)
+SELECT name FROM found WHERE name IS NOT NULL
+
+-- name: page
+-- The newest few of each name and state, merged: one index serves every filter.
+SELECT page.* FROM unnest(%(names)s::text[]) AS n (name), unnest(%(states)s::text[]) AS s (state),
+LATERAL (
+    SELECT id, name, state, created_at, finished_at, error_type, error_message FROM resilience.jobs
+    WHERE (namespace, task_queue, name, state) = (%(namespace)s, %(task_queue)s, n.name, s.state)
+        AND (created_at, id) < (coalesce(%(before)s::timestamptz, 'infinity'), %(before_id)s)
+    ORDER BY created_at DESC, id DESC LIMIT %(limit)s
+) AS page
+ORDER BY created_at DESC, id DESC LIMIT %(limit)s
+
+-- name: cancel
+UPDATE resilience.jobs SET
+    cancel_requested = true,
+    state = CASE WHEN claimed THEN state ELSE 'CANCELLED' END,
+    finished_at = CASE WHEN NOT claimed THEN now() END
+WHERE namespace = %(namespace)s AND id = %(id)s AND state = 'CREATED'
+RETURNING id
+
+-- name: claim_to_start
+-- A claim is a lease, so the rows of a reconciler that died are taken up again.
+UPDATE resilience.jobs SET claimed = true, check_at = now() + interval '10 s'
+WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
+    SELECT id FROM resilience.jobs
+    WHERE namespace = %(namespace)s AND state = 'CREATED' AND check_at <= now()
+    ORDER BY check_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
+))
+RETURNING *, now()
+
+-- name: mark_started
+-- One that is to be cancelled stays, and comes round again at once.
+UPDATE resilience.jobs SET
+    state = CASE WHEN cancel_requested THEN state ELSE 'QUEUED' END,
+    check_at = CASE WHEN cancel_requested THEN now() ELSE greatest(due_at, now()) + interval '0.2 s' END
+WHERE namespace = %(namespace)s AND id = ANY (%(ids)s) AND state = 'CREATED'
+
+-- name: claim_to_follow
+-- A young job is looked at often, and an old one every half minute.
+UPDATE resilience.jobs
+SET check_at = now() + least(greatest((now() - due_at) / 4, interval '0.5 s'), interval '30 s')
+WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
+    SELECT id FROM resilience.jobs
+    WHERE namespace = %(namespace)s AND state IN ('QUEUED', 'RUNNING') AND check_at <= now()
+    ORDER BY check_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
+))
+RETURNING id, state
+
+-- name: record
+UPDATE resilience.jobs SET
+    state = %(state)s,
+    result = %(result)s,
+    error_type = %(error_type)s,
+    error_message = %(error_message)s,
+    lineage = coalesce(%(lineage)s, lineage),
+    finished_at = %(finished_at)s
+WHERE namespace = %(namespace)s AND id = %(id)s AND finished_at IS NULL
+
+-- name: prune
+DELETE FROM resilience.jobs
+WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
+    SELECT id FROM resilience.jobs
+    WHERE namespace = %(namespace)s AND finished_at < now() - make_interval(secs => %(retention)s)
+    ORDER BY finished_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
+))
+RETURNING id
+
+-- name: exists
+SELECT to_regclass('resilience.jobs') IS NOT NULL AS exists

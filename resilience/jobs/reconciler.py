@@ -1,0 +1,121 @@
+"""Moves the table's rows along: into Temporal, to their outcome, and out when they are old.
+
+It polls. NOTIFY would make every enqueuing transaction queue for one lock at its commit, and does
+not pass through a pooler.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
+
+from temporalio.service import RPCError
+
+from resilience import settings
+from resilience.errors import JobConflict
+from resilience.jobs import history
+from resilience.jobs.backend import Backend, is_not_found
+from resilience.jobs.history import Record
+from resilience.jobs.status import Failure, JobState
+from resilience.jobs.submission import Submission, Target
+from resilience.jobs.table import Row
+from resilience.policy.faults import is_transient
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+
+BATCH = 50
+
+
+class Reconciler:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._table = backend.table
+        self._retention = settings.current().jobs.retention
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            _repeat(self._start_some, every=0.05),
+            _repeat(self._follow_some, every=0.25),
+            _repeat(self._prune_some, every=min(self._retention, 60)),
+        )
+
+    async def _start_some(self) -> bool:
+        rows = await self._table.query("claim_to_start", limit=BATCH)
+        outcomes = await asyncio.gather(*map(self._start, rows), return_exceptions=True)
+        if started := [row["id"] for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
+            await self._table.write("mark_started", ids=started)
+        _raise_any(outcomes)
+        return len(rows) == BATCH
+
+    async def _start(self, row: Row) -> bool:
+        id = row["id"]
+        if row["cancel_requested"]:
+            found = await self._backend.cancel_started(id)
+            await self._record(id, JobState.QUEUED if found else JobState.CANCELLED)
+            return False
+        delay = max((row["due_at"] - row["now"]).total_seconds(), 0)
+        job = Submission(
+            Target.of(row["name"]), id, row["input"], delay, row["lineage"], row["task_queue"]
+        )
+        try:
+            await self._backend.start(job)
+        except JobConflict as conflict:
+            await self._record(id, JobState.FAILED, Failure("JobConflict", str(conflict)))
+            return False
+        return True
+
+    async def _follow_some(self) -> bool:
+        rows = await self._table.query("claim_to_follow", limit=BATCH)
+        _raise_any(await asyncio.gather(*map(self._follow, rows), return_exceptions=True))
+        return len(rows) == BATCH
+
+    async def _follow(self, row: Row) -> None:
+        try:
+            record = await history.read(await self._backend.temporal(), row["id"], in_detail=False)
+        except RPCError as error:
+            if not is_not_found(error):
+                raise
+            forgotten = Failure("OutcomeUnknown", "Temporal forgot the job before it was archived")
+            await self._record(row["id"], JobState.FAILED, forgotten)
+        else:
+            if record.status.state != row["state"]:
+                await self._record(row["id"], record.status.state, record.status.error, record)
+
+    async def _record(
+        self, id: str, state: JobState, error: Failure | None = None, record: Record | None = None
+    ) -> None:
+        now = datetime.now(UTC) if state.is_final else None
+        await self._table.write(
+            "record",
+            id=id,
+            state=state.value,
+            result=record and record.result,
+            error_type=error and error.type,
+            error_message=error and error.message,
+            lineage=record and record.lineage,
+            finished_at=record.status.finished_at if record else now,
+        )
+
+    async def _prune_some(self) -> bool:
+        return len(await self._table.query("prune", retention=self._retention, limit=1000)) == 1000
+
+
+async def _repeat(chore: Callable[[], Awaitable[bool]], every: float) -> None:
+    """`chore` says whether there is more to do. A run of failures is logged once."""
+    failing = False
+    while True:
+        try:
+            more, failing = await chore(), False
+        except Exception as error:
+            if not failing:
+                report = log.warning if is_transient(error) else log.error
+                shown = Redacted.of(error)
+                report("outbox.delayed", error_type=shown.type, error=shown.message)
+            more, failing = False, True
+        if not more:
+            await asyncio.sleep(max(every, 0.5) if failing else every)
+
+
+def _raise_any(outcomes: Sequence[object]) -> None:
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -1,0 +1,126 @@
+"""What our workflows store in Temporal. Running jobs hold these, so fields are only ever added.
+
+Everything travels as raw JSON, so it is the same under any payload converter.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+
+from resilience.codec import Codec, codec_for, why_not
+from resilience.errors import InvalidInput
+
+T = TypeVar("T")
+
+LARGEST_JSON = 2**20
+"""Of an input or a result. Temporal's own limit is twice this, and going over it wedges a job."""
+
+BEGIN = "resilience.begin"
+STEP = "resilience.step"
+RESUME = "resilience.resume."
+LINEAGE_MEMO = "resilience.lineage"
+BOOKMARKS_MEMO = "resilience.bookmarks"
+_KIND = "resilience"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a job inherits from the one that it retries or continues."""
+
+    root: str
+    began: float
+    retries: int = 0
+    done: tuple[str, ...] = ()
+    """The steps that have succeeded."""
+    attempt: int = 1
+    """Of the first step that has not."""
+    schedule: str | None = None
+    scheduled_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    job: str
+    timeout: float
+    most_crashes: int
+    stops_unit: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is left to do, as the worker that began the job saw it."""
+
+    steps: list[Step] = field(default_factory=list)
+    is_unit: bool = False
+    retry_in: float | None = None
+    """Set if attempt 1 was made on the spot, and failed."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """For an attempt at one step, or with no step, for the plan."""
+
+    name: str
+    lineage: Lineage
+    step: Step | None = None
+    attempt: int = 1
+    elapsed: float = 0
+    may_run: bool = False
+    largest_result: int = LARGEST_JSON
+
+
+@dataclass(frozen=True)
+class Resumption:
+    payload: str
+    at: float
+    delayed: bool
+
+
+def raw(json: str) -> RawValue:
+    return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=json.encode()))
+
+
+def text(value: RawValue | None) -> str:
+    return (value.payload.data.decode(errors="replace") if value else "") or "null"
+
+
+def pack(message: object) -> RawValue:
+    metadata = {"encoding": b"json/plain", _KIND: type(message).__name__.encode()}
+    data = codec_for(type(message)).adapter.dump_json(message, exclude_defaults=True)
+    return RawValue(Payload(metadata=metadata, data=data))
+
+
+def is_packed(value: RawValue) -> bool:
+    """Whether it is one of our messages, and not a user's value."""
+    return _KIND in value.payload.metadata
+
+
+def unpack(kind: type[T], value: RawValue) -> T:
+    message: T = codec_for(kind).decode(value.payload.data)
+    return message
+
+
+def encode(codec: Codec, value: object, what: str, largest: int = LARGEST_JSON) -> str:
+    try:
+        json = codec.encode(value)[0]
+    except ValueError as error:
+        raise InvalidInput(f"{what} can't be stored: {why_not(error)}") from None
+    check_size(json, what, largest)
+    return json
+
+
+def decode(codec: Codec, json: str, what: str) -> Any:
+    check_size(json, what)
+    try:
+        return codec.decode(json)
+    except ValueError as error:
+        raise InvalidInput(f"{what} is not valid: {why_not(error)}") from None
+
+
+def check_size(json: str, what: str, largest: int = LARGEST_JSON) -> None:
+    if (size := len(json.encode(errors="replace"))) > largest:
+        raise InvalidInput(f"{what} is {size:,} bytes of JSON, and the limit is {largest:,}")

@@ -1,0 +1,233 @@
+"""The one workflow: a list of steps, with an activity for each attempt.
+
+It reads no definition and no setting. A local activity makes the plan, and the history records it,
+so a deploy that changes a job can't break the replay of one that is running.
+"""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy, SearchAttributeKey
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError
+
+from resilience.jobs import wire
+from resilience.jobs.wire import Lineage, Plan, Request, Step
+from resilience.telemetry import jobs as telemetry
+
+T = TypeVar("T")
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=10)
+# Temporal repeats only the attempts that were handed back unspent. The rest come here to be counted.
+HAND_BACKS_ONLY = RetryPolicy(
+    non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
+)
+SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
+SCHEDULED_AT = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
+
+
+def workflow_class(
+    name: str, main: Callable[[RawValue], Awaitable[RawValue]] | None = None
+) -> type:
+    """Our workflow under a job's own name, which is what the web UI shows."""
+
+    async def run(self: object, input: RawValue = _NO_INPUT) -> RawValue:
+        return await (main or run_job)(input)
+
+    run.__qualname__ = "JobWorkflow.run"  # the SDK refuses one that looks local
+    return workflow.defn(name=name, sandboxed=False)(
+        type("JobWorkflow", (), {"run": workflow.run(run)})
+    )
+
+
+_NO_INPUT = wire.raw("")
+
+
+async def run_job(input: RawValue) -> RawValue:
+    outcome = "failed"
+    try:
+        result = await JobRun(input).to_the_end()
+        outcome = "succeeded"
+        return result
+    except asyncio.CancelledError:
+        outcome = "cancelled"
+        raise
+    except workflow.ContinueAsNewError:
+        outcome = ""
+        raise
+    finally:
+        if outcome and not workflow.unsafe.is_replaying():
+            took = workflow.now() - workflow.info().workflow_start_time
+            telemetry.ended(workflow.info().workflow_type, outcome, took.total_seconds())
+
+
+class JobRun:
+    def __init__(self, input: RawValue) -> None:
+        info = workflow.info()
+        self.name = info.workflow_type
+        self.lineage = inherited_lineage()
+        previous = workflow.get_last_completion_result(RawValue) if self.lineage.schedule else None
+        self.values = [input, previous or _NO_INPUT]
+
+    async def to_the_end(self) -> RawValue:
+        # After a crash a local activity runs again as if new, so only the first task may try one.
+        is_first_task = workflow.info().get_current_history_length() <= 3
+        request = Request(
+            self.name, self.lineage, may_run=is_first_task and self.lineage.attempt == 1
+        )
+        # It looks out for a cancellation itself, and work that it has committed must be reported.
+        answer: RawValue = await despite_cancellation(
+            workflow.start_local_activity(
+                wire.BEGIN,
+                args=[wire.pack(request), *self.values],
+                result_type=RawValue,
+                start_to_close_timeout=timedelta(minutes=2),
+            )
+        )
+        if not wire.is_packed(answer):
+            return answer
+        plan = wire.unpack(Plan, answer)
+        stop_if_cancelled()
+        if plan.is_unit:
+            return await self._run_unit(plan.steps)
+        if not plan.steps:  # the first attempt saw a cancellation, which is on its way here
+            await workflow.wait_condition(lambda: False)
+        if plan.retry_in is not None:
+            await self._back_off(plan.retry_in)
+        return await self._run_step(plan.steps[0], wire.LARGEST_JSON)
+
+    async def _run_unit(self, steps: list[Step]) -> RawValue:
+        results = {}
+        self._remember(self.lineage)
+        for step in steps:
+            try:
+                results[step.id] = wire.text(
+                    await self._run_step(step, wire.LARGEST_JSON // len(steps))
+                )
+            except ApplicationError as error:
+                if step.stops_unit:
+                    raise
+                results[step.id] = json.dumps(
+                    {"error": {"type": error.type, "message": error.message}}
+                )
+                self.lineage = replace(self.lineage, attempt=1)
+            else:
+                self._remember(replace(self.lineage, done=(*self.lineage.done, step.id), attempt=1))
+        return wire.raw("{" + ",".join(f"{json.dumps(k)}:{v}" for k, v in results.items()) + "}")
+
+    async def _run_step(self, step: Step, largest_result: int) -> RawValue:
+        began, crashes = workflow.time(), 0
+        while True:
+            stop_if_cancelled()
+            attempt, elapsed = self.lineage.attempt, workflow.time() - began
+            request = Request(
+                self.name, self.lineage, step, attempt, elapsed, False, largest_result
+            )
+            try:
+                return await attempt_as_activity(
+                    wire.STEP, request, self.values, f"{step.id}#{attempt}"
+                )
+            except ActivityError as error:
+                stop_if_cancelled()
+                if isinstance(error.cause, TimeoutError):
+                    crashes += 1
+                    delay = delay_after_crash(step, attempt, crashes)
+                elif (asked := retry_in(error.cause)) is not None:
+                    delay = asked
+                else:
+                    raise_cause(error)
+            await self._back_off(delay)
+
+    async def _back_off(self, delay: float) -> None:
+        self.lineage = replace(self.lineage, attempt=self.lineage.attempt + 1)
+        await workflow.sleep(max(delay, 0.001))
+        if workflow.info().is_continue_as_new_suggested():
+            workflow.continue_as_new(
+                self.values[0], memo={wire.LINEAGE_MEMO: wire.pack(self.lineage)}
+            )
+
+    def _remember(self, lineage: Lineage) -> None:
+        """Where `retry` can read it, however this job ends."""
+        self.lineage = lineage
+        workflow.upsert_memo({wire.LINEAGE_MEMO: wire.pack(lineage)})
+
+
+def inherited_lineage() -> Lineage:
+    info = workflow.info()
+    if memo := workflow.memo_value(wire.LINEAGE_MEMO, None, type_hint=RawValue):
+        return wire.unpack(Lineage, memo)
+    return Lineage(
+        info.workflow_id,
+        info.workflow_start_time.timestamp(),
+        schedule=info.typed_search_attributes.get(SCHEDULE_ID),
+        scheduled_at=info.typed_search_attributes.get(SCHEDULED_AT),
+    )
+
+
+async def attempt_as_activity(
+    kind: str, request: Request, values: list[RawValue], id: str
+) -> RawValue:
+    assert request.step
+    result: RawValue = await workflow.execute_activity(
+        kind,
+        args=[wire.pack(request), *values],
+        result_type=RawValue,
+        activity_id=id,
+        summary=request.step.job,
+        # The worker enforces the job's own timeout. This leaves room for waiting one's turn.
+        start_to_close_timeout=timedelta(seconds=1.2 * request.step.timeout + 90),
+        heartbeat_timeout=HEARTBEAT_TIMEOUT,
+        retry_policy=HAND_BACKS_ONLY,
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    return result
+
+
+def delay_after_crash(step: Step, attempt: int, crashes: int) -> float:
+    """Raises once the step has lost too many workers."""
+    lost = ApplicationError(
+        f"its worker died or stopped answering during {crashes} attempt{'s' * (crashes > 1)}",
+        type="WorkerLost",
+        non_retryable=True,
+    )
+    # Jobs that died together come back apart, so that the guilty one does not take the rest.
+    delay = (
+        workflow.random().uniform(0, 10 * (crashes - 1)) if crashes < step.most_crashes else None
+    )
+    if not workflow.unsafe.is_replaying():
+        telemetry.worker_lost(
+            step.job, attempt, step.most_crashes, lost, delay, workflow.info().workflow_id
+        )
+    if delay is None:
+        raise lost
+    return delay
+
+
+def retry_in(error: BaseException | None) -> float | None:
+    """The delay that a failed attempt asks for, if it is to be retried."""
+    details = error.details if isinstance(error, ApplicationError) else ()
+    return float(details[0]["retry_in"]) if details else None
+
+
+def raise_cause(error: ActivityError) -> NoReturn:
+    """Fail with the job's own error, rather than "activity failed"."""
+    raise error.cause if isinstance(error.cause, FailureError) else error
+
+
+def stop_if_cancelled() -> None:
+    if workflow.cancellation_reason() is not None:
+        raise asyncio.CancelledError
+
+
+async def despite_cancellation(task: "asyncio.Future[Any]") -> Any:
+    while not task.done():
+        try:
+            await workflow.wait([task])
+        except asyncio.CancelledError:
+            if workflow.cancellation_reason() is None or workflow.unsafe.is_read_only():
+                raise
+    return task.result()
