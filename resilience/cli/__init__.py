@@ -5,8 +5,8 @@ from pathlib import Path
 
 import typer
 
-from resilience.cli import config, worker
-from resilience.cli.output import printable
+from resilience.cli import config, control, init, migrate, run, status, worker
+from resilience.cli.output import tell
 from resilience.errors import SettingsError, SetupError
 
 app = typer.Typer(
@@ -16,17 +16,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (worker.worker, config.config):
-    app.command()(command)
+for command in (
+    init.init,
+    worker.worker,
+    run.run,
+    status.status,
+    status.list_,
+    control.resume,
+    control.cancel,
+    control.retry,
+    migrate.migrate,
+    config.config,
+):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def main() -> None:
-    sys.path.insert(
-        0, str(Path.cwd())
-    )  # the user's modules are in the folder that they run us from
+    # The user's modules are in the folder that they run us from.
+    sys.path.insert(0, str(Path.cwd()))
     try:
         app(prog_name="resilience")
     except (SettingsError, SetupError) as error:
         for line in str(error).splitlines():
-            print(printable(line), file=sys.stderr)
+            tell(line)
         sys.exit(2)

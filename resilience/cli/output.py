@@ -1,5 +1,7 @@
 """What the commands print."""
 
+import json
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -19,3 +21,15 @@ def print_rows(rows: Sequence[Sequence[object]]) -> None:
     widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_json(value: object) -> None:
+    """In ASCII, which a terminal can't act on. NaN and infinity, which JSON lacks, become text."""
+    from pydantic_core import to_json
+
+    print(json.dumps(json.loads(to_json(value, inf_nan_mode="strings")), indent=2))
+
+
+def tell(text: object) -> None:
+    """A line for the person, on stderr, so that stdout holds only the answer."""
+    print(printable(text), file=sys.stderr, flush=True)

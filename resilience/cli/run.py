@@ -1,0 +1,39 @@
+"""`resilience run`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from resilience.cli.arguments import Delay, Json, Wait, read_delay, read_json
+from resilience.cli.exits import reporting, with_jobs
+from resilience.cli.output import AsJson
+
+if TYPE_CHECKING:
+    from resilience.jobs.client import Jobs
+
+
+def run(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A job or a workflow.")],
+    input: Json = None,
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="An id starts one job, however often.")
+    ] = None,
+    delay: Delay = None,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a job, and print its id or wait for its result."""
+    from resilience.cli.following import report_start
+    from resilience.cli.targets import target_named
+    from resilience.jobs.submission import Submission
+
+    with reporting(as_json):  # outside the event loop, which a module's own code may not expect
+        target = target_named(name)
+        json = target.checked(read_json(input))
+        submission = Submission.of_json(target, json, id, read_delay(delay))
+
+    async def start(jobs: "Jobs") -> None:
+        handle = await jobs._run(submission)
+        await report_start(jobs, handle.id, wait=wait, as_json=as_json)
+
+    with_jobs(start, as_json)

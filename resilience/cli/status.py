@@ -1,0 +1,83 @@
+"""`resilience status` and `resilience list`."""
+
+import json
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from resilience.cli.arguments import Id
+from resilience.cli.exits import FAILED, with_jobs
+from resilience.cli.output import AsJson, print_json, print_rows, tell
+from resilience.jobs.status import JobState, JobStatus, Progress
+
+if TYPE_CHECKING:
+    from resilience.jobs.client import Jobs
+
+
+def status(id: Id, as_json: AsJson = False) -> None:
+    """Show where a job is. Exits 1 if it failed or was cancelled."""
+
+    async def show(jobs: "Jobs") -> None:
+        found = await jobs.status(id)
+        if as_json:
+            print_json(found)
+        else:
+            print_rows([(label, value) for label, value in _details(found).items() if value])
+        exit_as(found)
+
+    with_jobs(show, as_json)
+
+
+def list_(
+    name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
+    state: Annotated[
+        JobState | None, typer.Option(case_sensitive=False, help="Only jobs in this state.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """List this task queue's jobs, newest first."""
+
+    async def show(jobs: "Jobs") -> None:
+        found = [job async for job in jobs.list(name=name, state=state, limit=limit)]
+        if as_json:
+            print_json(found)
+        elif found:
+            rows = [(job.state, _local(job.created_at), job.name, job.id) for job in found]
+            print_rows([("STATE", "CREATED", "NAME", "ID"), *rows])
+        else:
+            tell("no jobs")
+
+    with_jobs(show, as_json)
+
+
+def exit_as(status: JobStatus) -> None:
+    if status.state in (JobState.FAILED, JobState.CANCELLED):
+        raise typer.Exit(FAILED)
+
+
+def describe_progress(progress: Progress) -> str:
+    total = f"/{progress.total:.12g}" if progress.total else ""
+    return f"{progress.done:.12g}{total} {progress.message}".rstrip()
+
+
+def _details(job: JobStatus) -> dict[str, object]:
+    return {
+        "id": job.id,
+        "name": job.name,
+        "state": job.state,
+        "created": _local(job.created_at),
+        "finished": job.finished_at and _local(job.finished_at),
+        "step": job.step,
+        "attempt": job.attempt,
+        "progress": job.progress and describe_progress(job.progress),
+        "waits at": ", ".join(job.bookmarks),
+        "problem": job.problem,
+        "error": job.error and f"{job.error.type}: {job.error.message}",
+        "result": job.state is JobState.SUCCEEDED and json.dumps(job.result, ensure_ascii=False),
+    }
+
+
+def _local(moment: datetime) -> str:
+    return moment.astimezone().isoformat(" ", "seconds")
