@@ -8,8 +8,9 @@ import structlog
 from hypothesis import settings as hypothesis_settings
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from resilience import settings
+from resilience import Jobs, ResiliencePlugin, configure, settings
 from resilience.testing import FaultProxy, LocalStack, instant_retries
 from tests.project import Project
 
@@ -111,3 +112,36 @@ def served(project, stack, url, queue):
         "RESILIENCE_TEMPORAL__TASK_QUEUE": queue,
     }
     return project
+
+
+@pytest.fixture
+def configured(stack, url, queue):
+    """This process's own settings name the servers."""
+    stack.temporal.start()
+    temporal = {"address": stack.temporal.address, "task_queue": queue}
+    configure(postgres={"url": url}, temporal=temporal, retry={"initial_delay": "10ms"})
+
+
+@pytest.fixture
+async def jobs(configured):
+    async with Jobs.connect() as jobs:
+        yield jobs
+
+
+@pytest.fixture
+def working(configured, client, queue):
+    """`async with working(*jobs)`: a worker as users build one."""
+
+    def working(*functions, client=client, **options):
+        runner = UnsandboxedWorkflowRunner()
+        plugins = [ResiliencePlugin(functions)]
+        return Worker(client, task_queue=queue, plugins=plugins, workflow_runner=runner, **options)
+
+    return working
+
+
+@pytest.fixture
+def rows(sql):
+    """Makes the table `t`, and gives the numbers in it."""
+    sql("CREATE TABLE t (n int)")
+    return lambda: [n for (n,) in sql("SELECT n FROM t ORDER BY n")]

@@ -24,9 +24,8 @@ RECEIPT = Receipt(cents=Decimal("9.10"), day=date(2027, 1, 2), note="it's \\ \0 
 
 
 @pytest.fixture
-def rows(sql):
-    sql("CREATE TABLE t (n int)")
-    return lambda: sql("SELECT count(*) FROM t")[0][0]
+def rows(rows):
+    return lambda: len(rows())
 
 
 async def insert(connection, n=1) -> "list[Receipt]":

@@ -1,0 +1,99 @@
+"""Running jobs must survive an upgrade, so today's code replays the histories in `histories/`.
+
+Each scenario below is also run and replayed afresh. With RECORD_HISTORIES=1, one that has no file
+yet is saved. Never change or delete a saved one.
+"""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
+
+from resilience import JobFailed, ResiliencePlugin, Transient, job
+from tests.jobs.test_bookmarks import Approving
+
+HISTORIES = Path(__file__).parent / "histories"
+
+
+def body(failures: int, context) -> int:
+    if failures < 0:
+        raise ValueError("permanent")
+    if context.attempt <= failures:
+        raise Transient
+    return context.attempt
+
+
+ordinary = job(name="ordinary")(lambda failures, context: body(failures, context))
+quick = job(name="quick", timeout=5)(lambda failures, context: body(failures, context))
+JOBS = [ordinary, quick]
+
+
+async def cancelled(jobs):
+    handle = await jobs.run(ordinary, 0, delay="1h")
+    await handle.cancel()
+    return handle
+
+
+async def retried(jobs):
+    handle = await jobs.run(quick, -1)
+    with suppress(JobFailed):
+        await handle.result()
+    return await handle.retry()
+
+
+async def resumed(jobs):
+    handle = await jobs.run(Approving)
+    await handle.resume("first", delay=0.5)
+    await handle.resume("approval", {"by": "ann"})
+    return handle
+
+
+SCENARIOS = {
+    "ordinary-retries": lambda jobs: jobs.run(ordinary, 2),
+    "ordinary-fails": lambda jobs: jobs.run(ordinary, -1),
+    "quick": lambda jobs: jobs.run(quick, 0),
+    "quick-retries": lambda jobs: jobs.run(quick, 1),
+    "cancelled": cancelled,
+    "retried": retried,
+    "resumed": resumed,
+}
+
+
+async def replay(text):
+    replayer = Replayer(
+        workflows=[Approving],
+        plugins=[ResiliencePlugin(JOBS)],
+        workflow_runner=UnsandboxedWorkflowRunner(),
+    )
+    await replayer.replay_workflow(WorkflowHistory.from_json("replayed", text))
+
+
+def without_local_details(node):
+    return {key: value for key, value in node.items() if key not in LOCAL_DETAILS}
+
+
+LOCAL_DETAILS = {"identity", "stackTrace", "taskQueue", "workerVersion", "binaryChecksum"}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+async def test_a_fresh_history_replays(jobs, working, client, name):
+    async with working(*JOBS, workflows=[Approving]):
+        handle = await SCENARIOS[name](jobs)
+        with suppress(JobFailed):
+            await handle.result()
+    history = (await client.get_workflow_handle(handle.id).fetch_history()).to_json()
+    text = json.dumps(json.loads(history, object_hook=without_local_details))
+    await replay(text)
+    saved = HISTORIES / f"{name}.json"
+    if os.environ.get("RECORD_HISTORIES") and not saved.exists():
+        saved.write_text(text + "\n")
+    assert saved.exists()
+
+
+@pytest.mark.parametrize("path", sorted(HISTORIES.glob("*.json")), ids=lambda path: path.stem)
+async def test_a_saved_history_replays(path):
+    await replay(path.read_text())
