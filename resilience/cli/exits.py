@@ -1,5 +1,6 @@
 """How a command begins, and how each error ends it: a message and an exit code."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -63,7 +64,9 @@ def explain(error: Exception) -> tuple[int, str] | None:
 
     if not (server := _server_behind(error)):
         return None
-    reason = redact(str(error)) or "no answer"
+    # Temporal's client prints a nest of Rust structures, with the system's own words innermost.
+    innermost = re.search(r'Os \{[^}]*message: "([^"]+)"', str(error))
+    reason = redact(innermost[1] if innermost else str(error)) or "no answer"
     if is_transient(error):
         return UNREACHABLE, f"{server} can't be reached: {reason}"
     return REFUSED, f"{server} refused: {reason}"
