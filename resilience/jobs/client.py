@@ -124,7 +124,8 @@ class Jobs:
         self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
     ) -> None:
         """Give a workflow's bookmark its payload, now or after a durable `delay`."""
-        json, wait = wire.encode(codec_for(Any), payload, "the payload", 2**19), seconds(delay or 0)
+        json = wire.encode(codec_for(Any), payload, "the payload", wire.LARGEST_PAYLOAD)
+        wait = seconds(delay or 0)
         offer, tries = wire.Resumption(json, time.time() + wait, wait > 0), itertools.count()
         await _POLICIES["resume"](
             lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)

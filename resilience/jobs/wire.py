@@ -18,6 +18,9 @@ T = TypeVar("T")
 LARGEST_JSON = 2**20
 """Of an input or a result. Temporal's own limit is twice this, and going over it wedges a job."""
 
+LARGEST_PAYLOAD = 2**19
+"""Of what a bookmark is resumed with."""
+
 BEGIN = "resilience.begin"
 STEP = "resilience.step"
 RESUME = "resilience.resume."

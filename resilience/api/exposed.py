@@ -1,0 +1,99 @@
+"""The operations on those jobs that HTTP may see. To a caller, no other job exists."""
+
+import asyncio
+import hashlib
+import time
+import uuid
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from resilience.api.paging import JobPage, PageQuery, cursor_after, position
+from resilience.errors import InvalidInput, JobConflict, JobNotFound, SetupError
+from resilience.jobs import listing
+from resilience.jobs.backend import Backend
+from resilience.jobs.definition import Job
+from resilience.jobs.status import JobState, JobStatus
+from resilience.jobs.submission import Submission, Target, checked_id
+from resilience.jobs.wire import Resumption
+from resilience.policy.durations import seconds
+
+
+class Exposed:
+    def __init__(self, things: Iterable[Any]) -> None:
+        self.targets: dict[str, Target] = {}
+        self._workflows: set[str] = set()
+        for thing in dict.fromkeys(things):
+            job, target = Job.of(thing), Target.of(thing)
+            if job and not job.http:
+                raise SetupError(f"the job {job.path} needs @job(http=True) to be served over HTTP")
+            if target.name in self.targets:
+                raise SetupError(f"two jobs are both named {target.name}; rename one")
+            self.targets[target.name] = target
+            if not job:
+                self._workflows.add(target.name)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return Backend()
+
+    def close(self) -> None:
+        if backend := vars(self).pop("_backend", None):
+            backend.close()
+
+    async def start(
+        self, target: Target, input: str | None, key: str | None, delay: str | None
+    ) -> JobStatus:
+        """`input` has been validated, unless there is none."""
+        id = None if key is None else self._id_for(target.name, key)
+        job = Submission.of_json(target, input or target.checked(None), id, delay)
+        return await self._backend.enqueue(job)
+
+    async def status(self, id: str) -> JobStatus:
+        try:
+            record = await self._backend.record(checked_id(id))
+        except InvalidInput:
+            raise JobNotFound from None
+        if record.status.name in self.targets and record.task_queue == self._backend.task_queue:
+            return record.status
+        # With a server down an unknown id gives a 503, so this one has to as well.
+        await self._backend.record(uuid.uuid4().hex)
+        raise JobNotFound
+
+    async def page(self, query: PageQuery) -> JobPage:
+        names = [name for name in self.targets if query.name in (None, name)]
+        states = [query.state] if query.state else list(JobState)
+        before = position(query.cursor) if query.cursor else None
+        found = await listing.page(self._backend, names, states, query.limit + 1, before)
+        jobs = found[: query.limit]
+        return JobPage(jobs, cursor_after(jobs[-1]) if len(found) > len(jobs) else None)
+
+    async def cancel(self, id: str) -> JobStatus:
+        if (status := await self.status(id)).state.is_final:
+            return status
+        await self._backend.cancel(id)
+        return await self.status(id)
+
+    async def retry(self, id: str) -> JobStatus:
+        await self.status(id)
+        return await self._backend.retry(id)
+
+    async def resume(
+        self, id: str, bookmark: str, payload: str | None, delay: str | None
+    ) -> JobStatus:
+        try:
+            wait = seconds(delay or 0)
+        except ValueError as error:
+            raise InvalidInput(f"delay {error}") from None
+        if (status := await self.status(id)).name not in self._workflows:
+            raise JobConflict(f"the job {id} can't be resumed: only a workflow has bookmarks")
+        while status.state is JobState.CREATED:  # Temporal can't take a signal for it yet
+            await asyncio.sleep(0.1)
+            status = await self.status(id)
+        offer = Resumption(payload or "null", time.time() + wait, wait > 0)
+        await self._backend.resume(id, bookmark, offer, is_repeat=False)
+        return status
+
+    def _id_for(self, name: str, key: str) -> str:
+        scoped = "\n".join((self._backend.task_queue, name, checked_id(key, "Idempotency-Key")))
+        return f"{name[:100]}-{hashlib.sha256(scoped.encode()).hexdigest()[:32]}"
