@@ -73,10 +73,8 @@ async def replay(text):
 
 
 def without_local_details(node):
-    return {key: value for key, value in node.items() if key not in LOCAL_DETAILS}
-
-
-LOCAL_DETAILS = {"identity", "stackTrace", "taskQueue", "workerVersion", "binaryChecksum"}
+    kept = {key: value for key, value in node.items() if key not in ("identity", "stackTrace")}
+    return kept | ({"taskQueue": {"name": "replayed"}} if "taskQueue" in node else {})
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
