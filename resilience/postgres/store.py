@@ -102,6 +102,8 @@ class Store:
             # The receipt tells. If it can't be read, or isn't there yet, a retry will find out.
             if (stored := await self.receipt(key)) is None:
                 raise
+            if on is not None:
+                on.close()  # or its owner would try to commit the transaction that was cut short
             return stored
 
     async def receipt(self, key: str) -> str | None:
