@@ -1,18 +1,16 @@
-"""Runs and resumes orders through real faults, then checks the books."""
+"""Runs and resumes orders through real faults, checks the books, then drills a job."""
 
 import asyncio
 import sys
 from pathlib import Path
 
 import psycopg
-from temporalio.client import Client
-from temporalio.contrib.pydantic import pydantic_data_converter
 
 from activities.orders import FEE_CENTS, Order
-from demo.narration import WatchedWorker, say, until
-from resilience import configure, settings
-from resilience.testing import LocalStack
-from workflows.order import OrderWorkflow
+from demo.drill import drill_charge
+from demo.narration import say, timeline, until
+from resilience.testing.drill import Rig
+from workflows.order import Approval, OrderWorkflow
 
 OPENING_CENTS = 10_000
 CUSTOMERS = range(1, 4)
@@ -20,25 +18,14 @@ ORDERS = [Order(id=n, customer_id=CUSTOMERS[n % 3], cents=100 * n) for n in rang
 
 
 async def main() -> int:
-    say("Starting PostgreSQL, Temporal and a worker")
-    async with LocalStack() as stack, WatchedWorker(stack) as worker, asyncio.timeout(180):
-        configure(**stack.settings)
-        url = stack.postgres.url
+    async with Rig(timeline) as rig, asyncio.timeout(180):
+        url, postgres, jobs, [worker] = rig.url, rig.stack.postgres, rig.jobs, rig.workers
         open_accounts(url)
-        client = await Client.connect(
-            stack.temporal.address, data_converter=pydantic_data_converter
-        )
 
         with psycopg.connect(url) as saboteur:
             saboteur.execute("LOCK ledger")  # holds each order up in the middle of its fee
             say(f"Running {len(ORDERS)} orders")
-            queue = settings.current().temporal.task_queue
-            handles = [
-                await client.start_workflow(
-                    OrderWorkflow.run, order, id=f"order-{order.id}", task_queue=queue
-                )
-                for order in ORDERS
-            ]
+            handles = [await jobs.run(OrderWorkflow, o, id=f"order-{o.id}") for o in ORDERS]
             await until(lambda: kill_a_lock_holder(saboteur))
             say("Killed a connection that held a customer's lock", fault=True)
             await worker.logs("retry.scheduled", job="deduct_fee")
@@ -46,19 +33,19 @@ async def main() -> int:
         say("Every fee is booked, and the orders wait for approval")
 
         say("Crashing PostgreSQL", fault=True)
-        await asyncio.to_thread(stack.postgres.crash)
+        await asyncio.to_thread(postgres.crash)
         say("Resuming the orders while it is down")
         for handle in handles:
-            await handle.signal(OrderWorkflow.resume, True)
+            await jobs.resume(handle.id, "approval", Approval(approved=True))
         await worker.logs("retry.scheduled", job="settle")
         await asyncio.sleep(3)
         say("Starting PostgreSQL")
-        await asyncio.to_thread(stack.postgres.start)
+        await asyncio.to_thread(postgres.start)
 
         outcomes = await asyncio.gather(*(h.result() for h in handles), return_exceptions=True)
         problems = [f"an order ended as {o!r}" for o in outcomes if o != "settled"] + audit(url)
     for problem in problems:
-        say(problem, fault=True)
+        timeline.add("failed", problem)
     if not problems:
         say(
             f"All {len(ORDERS)} orders settled: one fee and one payment each, and the books balance"
@@ -102,4 +89,4 @@ def audit(url: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    sys.exit(asyncio.run(main()) or drill_charge())

@@ -27,7 +27,7 @@ class TetheredProcess:
 
     def __init__(self, command: Sequence[str | Path], last_signal: Signals, **options: Any) -> None:
         self._child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True, **options
+            command, stdin=subprocess.DEVNULL, start_new_session=True, **{"cwd": "/", **options}
         )
         self.pid = self._child.pid
         read_end, write_end = os.pipe()

@@ -1,0 +1,89 @@
+"""How a drill turned out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import psycopg
+
+ROWS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    id: str
+    line: int
+    state: Literal["succeeded", "failed", "unfinished"]
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    sql: str
+    passed: bool
+    problem: str | None
+
+    @classmethod
+    def run(cls, url: str, sql: str) -> Self:
+        """It passes if the query returns true, or no rows."""
+        problem = _problem(url, sql)
+        return cls(sql, problem is None, problem)
+
+
+def _problem(url: str, sql: str) -> str | None:
+    options = "-c default_transaction_read_only=on -c statement_timeout=60s"
+    try:
+        with psycopg.connect(url, options=options) as connection:
+            # A prepared statement is a single one, so no second result goes unread.
+            cursor = connection.execute(sql.encode(), prepare=True)
+            if cursor.description is None:
+                return "is not a query"
+            wrong = [row for row in cursor if not (row and all(value is True for value in row))]
+    except psycopg.Error as error:
+        return f"could not run: {error.diag.message_primary or error}"
+    if not wrong:
+        return None
+    shown = ", ".join(f"({', '.join(map(_spell, row))})" for row in wrong[:ROWS_SHOWN])
+    more = len(wrong) - ROWS_SHOWN
+    return f"returned {shown}" + (f" and {more} more" if more > 0 else "")
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)[:100]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    job: str
+    seed: int
+    faults: list[str]
+    """Those that struck work in flight, in order."""
+    missed: list[str]
+    retries: int
+    jobs: list[Outcome]
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        succeeded = all(job.state == "succeeded" for job in self.jobs)
+        return succeeded and all(check.passed for check in self.checks)
+
+    def lines(self) -> Iterator[str]:
+        yield f"faults   {', '.join(self.faults) or 'none'}"
+        if self.missed:
+            yield f"not run  {', '.join(self.missed)}: no job was left with a write to interrupt"
+        unwell = [job for job in self.jobs if job.state != "succeeded"]
+        succeeded = len(self.jobs) - len(unwell)
+        yield f"jobs     {succeeded} of {len(self.jobs)} succeeded; retries: {self.retries}"
+        for job in unwell:
+            yield f"         line {job.line}: {job.error}"
+        for check in self.checks:
+            yield f"check    {'passed' if check.passed else 'FAILED'}: {' '.join(check.sql.split())}"
+            if check.problem:
+                yield f"         {check.problem}"
+        if not self.checks:
+            yield "check    none, so a double write would go unseen; add --check SQL"
+        word = "PASSED" if self.passed else "FAILED"
+        yield f"{word}   {self.job}, under {len(self.faults)} of the faults (--seed {self.seed})"
