@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from resilience.cli import config, control, init, migrate, run, status, worker
+from resilience.cli import config, control, drill, init, migrate, run, serve, status, worker
 from resilience.cli.output import tell
 from resilience.errors import SettingsError, SetupError
 
@@ -25,6 +25,8 @@ for command in (
     control.resume,
     control.cancel,
     control.retry,
+    serve.serve,
+    drill.drill,
     migrate.migrate,
     config.config,
 ):
