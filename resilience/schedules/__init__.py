@@ -1,0 +1,1 @@
+"""Schedules and units: when work runs, and in what order."""
