@@ -19,8 +19,7 @@ async def debit(
         "INSERT INTO ledger (customer_id, kind, reference, cents) VALUES (%s, %s, %s, %s)",
         [customer_id, kind, reference, -cents],
     )
-    balance -= cents
     await db.execute(
-        "UPDATE accounts SET cents = %s WHERE customer_id = %s", [balance, customer_id]
+        "UPDATE accounts SET cents = cents - %s WHERE customer_id = %s", [cents, customer_id]
     )
-    return balance
+    return balance - cents

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 from resilience.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from resilience.background.queue import BackgroundQueue
     from resilience.errors import (
         InvalidInput,
+        ItemCancelled,
         JobCancelled,
         JobConflict,
         JobFailed,
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
         LockLost,
         LockTimeout,
         Permanent,
+        QueueClosed,
+        QueueFull,
         SettingsError,
         SetupError,
         Transient,
@@ -30,13 +34,17 @@ if TYPE_CHECKING:
     from resilience.postgres.advisory import advisory_lock
     from resilience.postgres.database import AsyncDatabase, Database
     from resilience.retry.decorator import resilient
+    from resilience.schedules.cron import Cron
+    from resilience.schedules.declaration import schedule
     from resilience.settings import configure
     from resilience.worker.plugin import ResiliencePlugin
 else:
     __getattr__ = lazy_names(
         __name__,
         {
+            "background.queue": "BackgroundQueue",
             "errors": "InvalidInput JobCancelled JobConflict JobFailed JobNotFound JobStalled "
+            "ItemCancelled QueueClosed QueueFull "
             "LockLost LockTimeout Permanent SettingsError SetupError Transient",
             "jobs.bookmark": "bookmark",
             "jobs.client": "JobHandle Jobs",
@@ -49,6 +57,8 @@ else:
             "postgres.advisory": "advisory_lock",
             "postgres.database": "AsyncDatabase Database",
             "retry.decorator": "resilient",
+            "schedules.cron": "Cron",
+            "schedules.declaration": "schedule",
             "settings": "configure",
             "worker.plugin": "ResiliencePlugin",
         },
@@ -56,8 +66,11 @@ else:
 
 __all__ = [
     "AsyncDatabase",
+    "BackgroundQueue",
+    "Cron",
     "Database",
     "InvalidInput",
+    "ItemCancelled",
     "JobCancelled",
     "JobConflict",
     "JobContext",
@@ -72,6 +85,8 @@ __all__ = [
     "LockTimeout",
     "Permanent",
     "Policy",
+    "QueueClosed",
+    "QueueFull",
     "ResiliencePlugin",
     "SettingsError",
     "SetupError",
@@ -83,4 +98,5 @@ __all__ = [
     "is_transient",
     "job",
     "resilient",
+    "schedule",
 ]

@@ -58,3 +58,15 @@ class JobCancelled(JobFailed):
 
 class JobStalled(JobFailed):
     """No worker can run the job as things stand. It goes on if one comes that can, or cancel it."""
+
+
+class QueueFull(Transient):
+    """The background queue has `max_size` items waiting."""
+
+
+class QueueClosed(Permanent):
+    """The background queue is not open."""
+
+
+class ItemCancelled(Permanent):
+    """The background item was cancelled, so it has no result."""

@@ -5,7 +5,18 @@ from pathlib import Path
 
 import typer
 
-from resilience.cli import config, control, drill, init, migrate, run, serve, status, worker
+from resilience.cli import (
+    config,
+    control,
+    drill,
+    init,
+    migrate,
+    run,
+    schedules,
+    serve,
+    status,
+    worker,
+)
 from resilience.cli.output import tell
 from resilience.errors import SettingsError, SetupError
 
@@ -31,6 +42,7 @@ for command in (
     config.config,
 ):
     app.command(command.__name__.rstrip("_"))(command)
+app.add_typer(schedules.app, name="schedules")
 
 
 def main() -> None:

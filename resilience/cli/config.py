@@ -12,6 +12,11 @@ def config(as_json: AsJson = False) -> None:
 
     current = settings.current()
     current.check_all()
+    for name, schedule in current.schedules.named.items():
+        if schedule.triggers:
+            from resilience.schedules.triggers import checked_trigger
+
+            checked_trigger(name, schedule)
     delays = {name: describe_delays(policy) for name, policy in policies(current).items()}
     if as_json:
         values = {

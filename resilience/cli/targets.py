@@ -14,18 +14,18 @@ from resilience.worker.discovery import discover
 
 def target_named(name: str) -> Target:
     """With its types, if the code is here. In a folder with no code, any name is taken on trust."""
-    if not (startable := _startable()):
+    if not (known := startable()):
         return Target.of(name)
-    if name not in startable:
-        hint = suggest(name, sorted(startable))
-        raise JobNotFound(f"[worker] modules have no job or workflow named {name}; {hint}")
+    if name not in known:
+        hint = suggest(name, known)
+        raise JobNotFound(f"[worker] modules have no job, unit or workflow named {name}; {hint}")
     try:
-        return Target.of(startable[name])
+        return Target.of(known[name])
     except TypeError as error:
         raise SetupError(str(error)) from None
 
 
-def _startable() -> dict[str, Any]:
+def startable() -> dict[str, Any]:
     try:
         with redirect_stdout(sys.stderr):  # a module may print as it loads
             return discover().startable

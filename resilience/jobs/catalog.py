@@ -1,42 +1,121 @@
-"""The jobs that a worker can run, and how a name becomes a list of steps."""
+"""What a worker can run, and how a name becomes a list of steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from resilience.errors import SetupError
-from resilience.jobs.definition import Job
+from resilience import settings
+from resilience.errors import JobError, SetupError
+from resilience.jobs import wire
+from resilience.jobs.definition import NAME, Job
+from resilience.jobs.units import resolved, steps_of
 from resilience.jobs.wire import Plan, Request, Step
+from resilience.policy.values import suggest
 from resilience.postgres.connecting import configured_url
+from resilience.settings.schedule_tables import UnitsTable
 
 MOST_CRASHES = 3
 
 
+class UndeclaredSchedule(JobError):
+    """A firing of a schedule that this worker does not have."""
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """What a run needs to know about the schedule that started it."""
+
+    name: str
+    run: str
+    parameters: Mapping[str, Any]
+    is_superseded: Callable[[datetime], bool]
+
+
 class Catalog:
-    def __init__(self, jobs: Iterable[Job]) -> None:
+    def __init__(self, jobs: Iterable[Job], units: UnitsTable) -> None:
         self.jobs: dict[str, Job] = {}
         for job in jobs:
             if (first := self.jobs.setdefault(job.name, job)) is not job:
                 raise SetupError(
                     f"{first.path} and {job.path} are both named {job.name}; rename one"
                 )
+        self._units = units
+        self._unit_parameters: dict[str, Any] = {}
+        self._step_parameters: dict[tuple[str, str], dict[str, Any]] = {}
+        self.schedules: dict[str, Scheduled] = {}
+        """By their ids in Temporal."""
 
     @property
     def names(self) -> list[str]:
-        return list(self.jobs)
+        return [*self.jobs, *self._units.named]
 
-    def check(self) -> None:
+    def prepare(self) -> None:
+        """Meet at the worker's start what would otherwise fail a run."""
         for job in self.jobs.values():
             job.check()
             if job.uses_postgres:
                 configured_url()
+        if self._units.enabled:
+            self._unit_parameters = resolved(self._units.parameters, ("units", "parameters"))
+        for name, unit in self._units.named.items():
+            if name in self.jobs or not NAME.fullmatch(name):
+                raise settings.current().refuse(
+                    ("units", name), "needs a plain name that no job has"
+                )
+            for id, step in steps_of(unit).items():
+                if not (self._units.enabled and unit.enabled and step.enabled):
+                    continue
+                if step.job not in self.jobs:
+                    problem = (
+                        f"names {step.job}, which is not a job; {suggest(step.job, self.jobs)}"
+                    )
+                    raise settings.current().refuse(("units", name, "steps"), problem)
+                parameters = unit.parameters | step.parameters
+                self._step_parameters[name, id] = resolved(parameters, ("units", name))
 
     def plan(self, request: Request) -> Plan:
-        return Plan([self.step(request.name, request.name)])
+        lineage, name = request.lineage, request.name
+        if lineage.schedule and not lineage.retries and lineage.attempt == 1:
+            schedule = self.schedules.get(lineage.schedule)
+            if schedule is None:
+                raise UndeclaredSchedule(
+                    f"no worker declares the schedule {lineage.schedule} any more, so nothing ran; "
+                    "`resilience schedules sync --prune` deletes it"
+                )
+            if lineage.scheduled_at and schedule.is_superseded(lineage.scheduled_at):
+                return Plan(superseded=True)
+        if name == wire.SCHEDULED_WORKFLOW:
+            return Plan(workflow=self.schedules[lineage.schedule or ""].run)
+        if name in self.jobs:
+            return Plan([self._step(name, name)])
+        steps = [
+            self._step(id, step.job, stops_unit=not step.continue_on_error)
+            for id, step in steps_of(self._units.named[name]).items()
+            if (name, id) in self._step_parameters and id not in lineage.done
+        ]
+        return Plan(steps, is_unit=True)
 
-    def step(self, id: str, name: str, *, stops_unit: bool = True) -> Step:
+    def _step(self, id: str, name: str, *, stops_unit: bool = True) -> Step:
         job = self.jobs[name]
         crashes = min(job.guard.policy().max_attempts, MOST_CRASHES)
         return Step(id, name, job.timeout, crashes, stops_unit)
 
+    def can_run(self, request: Request) -> bool:
+        assert request.step
+        is_unit = request.name != request.step.job
+        known_step = not is_unit or (request.name, request.step.id) in self._step_parameters
+        return request.step.job in self.jobs and known_step
+
+    def schedule_of(self, request: Request) -> Scheduled | None:
+        return self.schedules.get(request.lineage.schedule or "")
+
     def parameters(self, request: Request) -> Mapping[str, Any]:
-        return {}
+        """`[units]`, the schedule, the unit, the step: each overrules the one before."""
+        assert request.step
+        schedule = self.schedule_of(request)
+        own = self._step_parameters.get((request.name, request.step.id))
+        shared = {} if own is None else self._unit_parameters
+        merged = {**shared, **(schedule.parameters if schedule else {}), **(own or {})}
+        return deepcopy(merged) if merged else merged

@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from resilience.jobs.status import Progress
 from resilience.telemetry import log
+from resilience.telemetry.redaction import hide_secrets
 
 
 @dataclass
@@ -40,4 +41,6 @@ class JobContext:
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Say how far the job is. It is cheap, and `status` shows it within a few seconds."""
-        self.last_progress = Progress(float(done), total and float(total), str(message)[:200])
+        self.last_progress = Progress(
+            float(done), total and float(total), hide_secrets(str(message))[:200]
+        )

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from types import FunctionType
 from typing import Any, TypeVar, Unpack, overload
 
 from pydantic import PydanticUserError
@@ -11,6 +12,7 @@ from temporalio import workflow
 
 from resilience.codec import Codec, codec_for, resolve
 from resilience.errors import SetupError
+from resilience.jobs.step_class import as_function
 from resilience.jobs.templates import KeyTemplate
 from resilience.policy.durations import DurationLike, seconds
 from resilience.policy.policy import RetryKeys
@@ -42,7 +44,8 @@ def job(function: Any = None, /, **options: Any) -> Any:
     """Make a function a durable job. It stays a plain function, which a unit test can call.
 
     It may take one input, `db` (a transaction that commits once, however often the body runs) and
-    `context` (a `JobContext`). All else that it does happens at least once.
+    `context` (a `JobContext`). All else that it does happens at least once. A class with `init`,
+    `invoke` and `finish` can be a job too.
 
     `timeout` limits each attempt. `exclusive` is True or a key such as `"customer:{customer_id}"`:
     one at a time, across workers. `http` lets the HTTP API start and show it. `keys` are those of
@@ -68,7 +71,8 @@ class Job:
         http: bool = False,
         **keys: Any,
     ) -> None:
-        self.function = function
+        self.source = function
+        self.function = function = as_function(function) if isinstance(function, type) else function
         self.is_async = is_async(function)
         self.path = f"{function.__module__}.{function.__qualname__}"
         module: Mapping[str, Any] = getattr(inspect.unwrap(function), "__globals__", {})
@@ -92,7 +96,7 @@ class Job:
 
     @staticmethod
     def of(thing: object) -> "Job | None":
-        return vars(thing).get(_MARK) if inspect.isfunction(thing) else None
+        return vars(thing).get(_MARK) if isinstance(thing, FunctionType | type) else None
 
     @property
     def is_quick(self) -> bool:

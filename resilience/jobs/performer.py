@@ -1,7 +1,7 @@
 """The two activities behind every job, and what they share on a worker."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,6 +43,10 @@ class Performer:
         self._stores: dict[bool, Store] = {}
         self._turns = Calendar()
 
+    @property
+    def activities(self) -> list[Callable[..., Any]]:
+        return [self.begin, self.step]
+
     def store_for(self, job: Job) -> Store | None:
         if job.uses_postgres and job.is_async not in self._stores:
             self._stores[job.is_async] = Store(None, None, is_async=job.is_async)
@@ -58,7 +62,7 @@ class Performer:
         request = wire.unpack(Request, packed)
         with refusing():
             plan = self.catalog.plan(request)
-        if plan.is_unit or not (job := self.catalog.jobs[request.name]).is_quick:
+        if plan.is_unit or not plan.steps or not (job := self.catalog.jobs[request.name]).is_quick:
             return wire.pack(plan)
         request = replace(request, step=plan.steps[0])
         if not request.may_run or activity.info().attempt > 1:
@@ -85,8 +89,8 @@ class Performer:
 
     def job_for(self, request: Request) -> Job:
         assert request.step
-        if request.step.job not in self.catalog.jobs:  # an older worker, in the middle of a deploy
-            raise HandedBack("UnknownJob", f"a worker has no job named {request.step.job}", 1)
+        if not self.catalog.can_run(request):  # an older worker, in the middle of a deploy
+            raise HandedBack("UnknownJob", f"a worker has no job or step {request.step.id}", 1)
         return self.catalog.jobs[request.step.job]
 
     def context_for(
@@ -104,7 +108,7 @@ class Performer:
             attempt=request.attempt,
             parameters=self.catalog.parameters(request),
             shared=self.shared,
-            schedule=lineage.schedule,
+            schedule=schedule.name if (schedule := self.catalog.schedule_of(request)) else None,
             scheduled_at=lineage.scheduled_at,
             previous_result=previous_result,
         )

@@ -23,6 +23,8 @@ LARGEST_PAYLOAD = 2**19
 
 BEGIN = "resilience.begin"
 STEP = "resilience.step"
+SCHEDULED_WORKFLOW = "resilience.schedule"
+"""Stands between a schedule and a user's own workflow."""
 RESUME = "resilience.resume."
 LINEAGE_MEMO = "resilience.lineage"
 BOOKMARKS_MEMO = "resilience.bookmarks"
@@ -61,6 +63,10 @@ class Plan:
     is_unit: bool = False
     retry_in: float | None = None
     """Set if attempt 1 was made on the spot, and failed."""
+    workflow: str | None = None
+    """A user's workflow to run, in place of steps."""
+    superseded: bool = False
+    """A later firing of the schedule is due, and will do this one's work."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import json
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, cast
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy, SearchAttributeKey
@@ -19,13 +19,13 @@ from resilience.jobs import wire
 from resilience.jobs.wire import Lineage, Plan, Request, Step
 from resilience.telemetry import jobs as telemetry
 
-T = TypeVar("T")
-
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 # Temporal repeats only the attempts that were handed back unspent. The rest come here to be counted.
 HAND_BACKS_ONLY = RetryPolicy(
     non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
 )
+UNDECLARED = "UndeclaredSchedule"
+OTHERS_ASKED = 12
 SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
 SCHEDULED_AT = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 
@@ -38,7 +38,9 @@ def workflow_class(
     async def run(self: object, input: RawValue = _NO_INPUT) -> RawValue:
         return await (main or run_job)(input)
 
-    run.__qualname__ = "JobWorkflow.run"  # the SDK refuses one that looks local
+    # The SDK refuses a method that looks local, and takes an annotated `self` for an argument.
+    run.__qualname__ = "JobWorkflow.run"
+    del run.__annotations__["self"]
     return workflow.defn(name=name, sandboxed=False)(
         type("JobWorkflow", (), {"run": workflow.run(run)})
     )
@@ -79,19 +81,17 @@ class JobRun:
         request = Request(
             self.name, self.lineage, may_run=is_first_task and self.lineage.attempt == 1
         )
-        # It looks out for a cancellation itself, and work that it has committed must be reported.
-        answer: RawValue = await despite_cancellation(
-            workflow.start_local_activity(
-                wire.BEGIN,
-                args=[wire.pack(request), *self.values],
-                result_type=RawValue,
-                start_to_close_timeout=timedelta(minutes=2),
-            )
-        )
+        answer = await self._begin(request)
         if not wire.is_packed(answer):
             return answer
         plan = wire.unpack(Plan, answer)
         stop_if_cancelled()
+        if plan.superseded:
+            return wire.raw(
+                wire.text(self.values[1])
+            )  # the next run still sees the last real result
+        if plan.workflow:
+            return await self._run_workflow(plan.workflow)
         if plan.is_unit:
             return await self._run_unit(plan.steps)
         if not plan.steps:  # the first attempt saw a cancellation, which is on its way here
@@ -99,6 +99,47 @@ class JobRun:
         if plan.retry_in is not None:
             await self._back_off(plan.retry_in)
         return await self._run_step(plan.steps[0], wire.LARGEST_JSON)
+
+    async def _begin(self, request: Request) -> RawValue:
+        options: dict[str, Any] = {
+            "result_type": RawValue,
+            "start_to_close_timeout": timedelta(minutes=2),
+        }
+        answer: RawValue
+        try:
+            # It looks out for a cancellation itself, and work that it has committed must be reported.
+            args = [wire.pack(request), *self.values]
+            answer = await despite_cancellation(
+                workflow.start_local_activity(wire.BEGIN, args=args, **options)
+            )
+        except (ActivityError, ApplicationError) as error:
+            cause = error.cause if isinstance(error, ActivityError) else error
+            if not (isinstance(cause, ApplicationError) and cause.type == UNDECLARED):
+                raise_cause(error)
+            answer = await self._ask_other_workers(replace(request, may_run=False), options)
+        return answer
+
+    async def _ask_other_workers(self, request: Request, options: dict[str, Any]) -> RawValue:
+        """In the middle of a deploy, only some of them declare a new schedule."""
+        for _ in range(OTHERS_ASKED):
+            try:
+                args = [wire.pack(request), *self.values]
+                return cast(
+                    RawValue, await workflow.execute_activity(wire.BEGIN, args=args, **options)
+                )
+            except ActivityError as error:
+                stop_if_cancelled()
+                refusal = error
+        raise_cause(refusal)
+
+    async def _run_workflow(self, name: str) -> RawValue:
+        result: RawValue = await workflow.execute_child_workflow(
+            name,
+            args=[self.values[0]] if self.values[0].payload.data else [],
+            id=f"{workflow.info().workflow_id}-run",
+            result_type=RawValue,
+        )
+        return result
 
     async def _run_unit(self, steps: list[Step]) -> RawValue:
         results = {}
@@ -213,9 +254,13 @@ def retry_in(error: BaseException | None) -> float | None:
     return float(details[0]["retry_in"]) if details else None
 
 
-def raise_cause(error: ActivityError) -> NoReturn:
+def raise_cause(error: FailureError) -> NoReturn:
     """Fail with the job's own error, rather than "activity failed"."""
-    raise error.cause if isinstance(error.cause, FailureError) else error
+    raise (
+        error.cause
+        if isinstance(error, ActivityError) and isinstance(error.cause, FailureError)
+        else error
+    )
 
 
 def stop_if_cancelled() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 
@@ -21,7 +21,7 @@ class Table(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: object) -> object:
-        if isinstance(given, dict):
+        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
             for key in given:
                 if key not in cls.model_fields:
                     context = {"key": key, "hint": suggest(str(key), cls.model_fields)}
@@ -88,5 +88,6 @@ def _number(value: object) -> object:
 
 
 Function = Annotated[Callable[..., Any], BeforeValidator(_function)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Listed = BeforeValidator(_items)
 Number = BeforeValidator(_number)

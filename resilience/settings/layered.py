@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from resilience.errors import SettingsError
 from resilience.policy.values import Table, explain, suggest
+from resilience.settings.schedule_tables import SchedulesTable, UnitsTable
 from resilience.settings.sources import LOCAL_STACK, Layer
 from resilience.settings.tables import (
     TABLES,
@@ -18,6 +19,7 @@ from resilience.settings.tables import (
     RetryTable,
     TemporalTable,
     WorkerTable,
+    fold,
 )
 
 
@@ -50,6 +52,19 @@ class Settings:
     @cached_property
     def api(self) -> ApiTable:
         return cast(ApiTable, self._table("api"))
+
+    @cached_property
+    def units(self) -> UnitsTable:
+        return cast(UnitsTable, self._table("units"))
+
+    @cached_property
+    def schedules(self) -> SchedulesTable:
+        return cast(SchedulesTable, self._table("schedules"))
+
+    def speaks_for(self, task_queue: str) -> bool:
+        """Whether `[units]` and `[schedules]` are meant for a worker on this queue."""
+        table = self.temporal
+        return task_queue == table.task_queue or "task_queue" not in table.model_fields_set
 
     @property
     def temporal_is_local(self) -> bool:
@@ -96,7 +111,7 @@ class Settings:
     def _table(self, name: str) -> Table:
         merged: Any = {}
         for layer in self._layers:
-            merged = _merge(merged, layer.tables.get(name, {}))
+            merged = _merge(merged, layer.tables.get(name, {}), layer)
         try:
             return TABLES[name].model_validate(merged)
         except ValidationError as error:
@@ -111,12 +126,14 @@ def _near(name: str, names: list[str]) -> bool:
     )
 
 
-def _merge(weaker: Any, stronger: Any) -> Any:
+def _merge(weaker: Any, stronger: Any, layer: Layer) -> Any:
     if not isinstance(stronger, Mapping):
         return stronger
     if not isinstance(weaker, Mapping):
         return stronger or weaker
-    return {**weaker} | {
-        key: _merge(weaker[key], value) if key in weaker else value
-        for key, value in stronger.items()
-    }
+    merged = dict(weaker)
+    spelling = {fold(key): key for key in weaker} if layer.variables else {}
+    for key, value in stronger.items():
+        key = spelling.get(key, key)
+        merged[key] = _merge(weaker[key], value, layer) if key in weaker else value
+    return merged

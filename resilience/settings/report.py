@@ -1,18 +1,22 @@
 """The settings as people may see them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date, time
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, SecretStr
 
 from resilience.policy.durations import Duration, spell
 from resilience.policy.policy import Policy
 from resilience.settings.layered import Settings
+from resilience.settings.schedule_tables import secret_source
 from resilience.settings.tables import TABLES
 
 MOST_DELAYS_SHOWN = 12
+_SECRET = re.compile("pass|secret|token|key", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,17 @@ def entries(settings: Settings) -> Iterator[Entry]:
 
 
 def _values(path: tuple[str, ...], table: BaseModel) -> Iterator[tuple[tuple[str, ...], Any]]:
-    subtables: dict[tuple[str, ...], BaseModel] = {}
+    subtables = {(*path, name): subtable for name, subtable in (table.model_extra or {}).items()}
     for key, field in type(table).model_fields.items():
         value = getattr(table, key)
-        if isinstance(value, dict) and all(isinstance(v, BaseModel) for v in value.values()):
+        if key == "jobs":
             subtables |= {(*path, key, name): subtable for name, subtable in value.items()}
         elif len(path) == 1 or key in table.model_fields_set:
-            is_duration = field.annotation == Duration | None or _READS_DURATION in field.metadata
+            reads_duration = any(
+                _READS_DURATION in getattr(kind, "__metadata__", ())
+                for kind in get_args(field.annotation)
+            )
+            is_duration = reads_duration or _READS_DURATION in field.metadata
             yield (*path, key), spell(value) if is_duration and value is not None else _show(value)
     for subpath, subtable in subtables.items():
         yield from _values(subpath, subtable)
@@ -48,7 +56,18 @@ _READS_DURATION = Duration.__metadata__[0]  # type: ignore[attr-defined]
 def _show(value: Any) -> Any:
     if isinstance(value, SecretStr):
         return "***"
-    if isinstance(value, tuple):
+    if isinstance(value, BaseModel):
+        return _show(value.model_dump(exclude_unset=True))
+    if isinstance(value, dict):
+        return {
+            k: "***" if _SECRET.search(k) and not secret_source(v) else _show(v)
+            for k, v in value.items()
+        }
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, str):
+        return re.sub(r"(://[^/:@\s]*:)\S*@", r"\1***@", value)
+    if isinstance(value, tuple | list):
         return [_show(item) for item in value]
     if callable(value):
         return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"

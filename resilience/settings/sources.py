@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 from pydantic import create_model
 from pydantic_settings import BaseSettings, DotEnvSettingsSource, EnvSettingsSource
 
 from resilience.errors import SettingsError
-from resilience.settings.tables import TABLES
+from resilience.settings.tables import TABLES, fold
 
 PREFIX = "RESILIENCE_"
 FILE_VARIABLE = "RESILIENCE_SETTINGS"
@@ -50,7 +51,7 @@ class Layer:
 
     def holds(self, path: tuple[str, ...]) -> bool:
         node: Any = self.tables
-        for key in path:
+        for key in map(fold, path) if self.variables else path:
             if not isinstance(node, Mapping) or key not in node:
                 return False
             node = node[key]
@@ -59,7 +60,7 @@ class Layer:
     def spell(self, path: tuple[str, ...]) -> str:
         """A key as its author wrote it."""
         if self.variables:
-            return PREFIX + "__".join(path).upper()
+            return PREFIX + "__".join(map(fold, path)).upper()
         return f"[{'.'.join(path[:-1])}] {path[-1]}" if path[1:] else f"[{path[0]}]"
 
 
@@ -121,6 +122,10 @@ def _dotenv(path: Path) -> EnvSettingsSource:
                     number = line.original.line + line.original.string.split(text)[0].count("\n")
                     raise SettingsError(f"{path}: line {number} should look like NAME=value")
     return DotEnvSettingsSource(_Variables, path, "utf-8-sig", dotenv_filtering="only_existing")
+
+
+def dotenv_variable(name: str) -> str | None:
+    return dotenv_values(".env", encoding="utf-8-sig").get(name)
 
 
 def _variables(origin: str, source: EnvSettingsSource) -> Layer:

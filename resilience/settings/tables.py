@@ -3,13 +3,13 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from resilience.policy.durations import Duration
 from resilience.policy.policy import Policy
-from resilience.policy.values import Listed, Number, Table
+from resilience.policy.values import Listed, Number, Table, Text
+from resilience.settings.schedule_tables import SchedulesTable, UnitsTable
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Count = Annotated[int, Field(ge=1), Number]
 
 
@@ -84,4 +84,6 @@ TABLES: dict[str, type[Table]] = {
     "worker": WorkerTable,
     "jobs": JobsTable,
     "api": ApiTable,
+    "units": UnitsTable,
+    "schedules": SchedulesTable,
 }

@@ -33,8 +33,23 @@ _QUOTED_DATA = re.compile(
 )
 
 
+_known_secrets: set[str] = set()
+
+
+class Secret(str):
+    """A string that shows as asterisks inside a container, and is hidden wherever we log it."""
+
+    def __init__(self, _: str) -> None:
+        _known_secrets.add(str(self))
+
+    def __repr__(self) -> str:
+        return repr(HIDDEN)
+
+
 def hide_secrets(text: str) -> str:
     """Hide what looks like a credential."""
+    for secret in sorted(_known_secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST_VALUE else text
     for pattern, replacement in _SECRETS:
         text = pattern.sub(replacement, text)
     return text
@@ -80,7 +95,7 @@ def _values(arguments: object) -> Iterator[str]:
         if isinstance(item, bytes):
             yield repr(item[: 8 * LONGEST_MESSAGE])[2:-1]
         elif isinstance(item, str):
-            yield from (item, repr(item[: 8 * LONGEST_MESSAGE])[1:-1])
+            yield from (str(item), repr(item[: 8 * LONGEST_MESSAGE])[1:-1])
         elif isinstance(item, int | float | Decimal | UUID | date | PurePath):
             yield str(item) if not isinstance(item, int) or item.bit_length() < 4096 else ""
         elif id(item) not in seen:

@@ -23,7 +23,8 @@ class Found:
 
     @property
     def startable(self) -> dict[str, Any]:
-        return {name: workflow for name, workflow in self.workflows.items() if name} | self.jobs
+        workflows = {name: workflow for name, workflow in self.workflows.items() if name}
+        return workflows | {unit: unit for unit in settings.current().units.named} | self.jobs
 
     @property
     def activity_modules(self) -> set[str]:

@@ -1,10 +1,7 @@
 """`ResiliencePlugin`."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, closing
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
@@ -15,40 +12,35 @@ from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunn
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from resilience import settings
-from resilience.jobs.backend import Backend
+from resilience.jobs import wire
 from resilience.jobs.catalog import Catalog
 from resilience.jobs.definition import Job, defined
-from resilience.jobs.performer import Performer
-from resilience.jobs.reconciler import Reconciler
 from resilience.jobs.workflow import workflow_class
 from resilience.retry.guard import Guard
 from resilience.retry.outage import Outages
 from resilience.retry.waiting_room import rooms
+from resilience.worker.hosting import Hosting
 from resilience.worker.interceptor import ResilienceInterceptor
-from resilience.worker.lifespan import enter_lifespan
 
 _DEFAULT_SLOTS = 100
-# The SDK's default and ours, in seconds. Cancellation arrives with a heartbeat's reply, and a dead
-# worker's workflows wait on its sticky queue.
-_PROMPTNESS = {
-    "max_heartbeat_throttle_interval": (60, 2),
-    "sticky_queue_schedule_to_start_timeout": (10, 3),
-}
 
 
 class ResiliencePlugin(SimplePlugin):
     """Pass this to `Client.connect` or to `Worker`, but not to both.
 
-    The worker then runs `jobs` (by default, every `@job` that has been imported) and the outbox.
+    The worker then runs `jobs` (by default, every `@job` that has been imported), units,
+    schedules and the outbox.
     It sends heartbeats for `@resilient` activities, binds their fields to structlog's context,
     and uses the pydantic converter unless you chose another.
     """
 
     def __init__(self, jobs: Iterable[Callable[..., Any]] | None = None) -> None:
-        settings.current().check(["retry", "postgres", "temporal", "worker", "jobs"])
+        settings.current().check(
+            ["retry", "postgres", "temporal", "worker", "jobs", "units", "schedules"]
+        )
         Outages.current()
         self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
-        self._performers: dict[str, Performer] = {}
+        self._hostings: dict[str, Hosting] = {}
         super().__init__(
             "resilience",
             data_converter=_with_pydantic,
@@ -63,51 +55,32 @@ class ResiliencePlugin(SimplePlugin):
                 guard.policy()
         _use_pydantic(config)
         _count_slots(config)
-        catalog = self._catalog()
-        catalog.check()
-        if catalog.names:
-            performer = self._performers[config["task_queue"]] = Performer(catalog)
-            config["workflows"] = [
-                *config.get("workflows", ()),
-                *map(workflow_class, catalog.names),
-            ]
-            config["activities"] = [*config.get("activities", ()), performer.begin, performer.step]
-            for option, (default, ours) in _PROMPTNESS.items():
-                if config.get(option) == timedelta(seconds=default):
-                    config[option] = timedelta(seconds=ours)  # type: ignore[literal-required]
+        hosting = self._hostings[config["task_queue"]] = Hosting(self._definitions, config)
+        hosting.register(config)
         return config
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         config = super().configure_replayer(config)
-        config["workflows"] = [
-            *config.get("workflows", ()),
-            *map(workflow_class, self._catalog().names),
+        names = [
+            *Catalog(self._definitions, settings.current().units).names,
+            wire.SCHEDULED_WORKFLOW,
         ]
+        config["workflows"] = [*config.get("workflows", ()), *map(workflow_class, names)]
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        async with AsyncExitStack() as cleanup:
-            if performer := self._performers.get(worker.task_queue):
-                cleanup.callback(performer.close)
-                performer.shared = await enter_lifespan(cleanup)
-            backend = cleanup.enter_context(closing(Backend(worker.client, worker.task_queue)))
-            if backend.has_table:
-                cleanup.push_async_callback(_cancel, asyncio.create_task(Reconciler(backend).run()))
+        async with self._hostings[worker.task_queue].running(worker.client):
             await next(worker)
 
-    def _catalog(self) -> Catalog:
-        return Catalog(defined.values() if self._jobs is None else self._jobs)
+    @property
+    def _definitions(self) -> list[Job]:
+        return list(defined.values()) if self._jobs is None else self._jobs
 
 
 def _job_of(function: Callable[..., Any]) -> Job:
     if job := Job.of(function):
         return job
     raise TypeError(f"{function!r} is not a @job")
-
-
-async def _cancel(task: "asyncio.Task[None]") -> None:
-    task.cancel()
-    await asyncio.wait([task], timeout=1)
 
 
 def _use_pydantic(config: WorkerConfig) -> None:

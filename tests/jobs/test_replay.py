@@ -13,7 +13,7 @@ import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from resilience import JobFailed, ResiliencePlugin, Transient, job
+from resilience import JobFailed, ResiliencePlugin, Transient, configure, job
 from tests.jobs.test_bookmarks import Approving
 
 HISTORIES = Path(__file__).parent / "histories"
@@ -30,6 +30,12 @@ def body(failures: int, context) -> int:
 ordinary = job(name="ordinary")(lambda failures, context: body(failures, context))
 quick = job(name="quick", timeout=5)(lambda failures, context: body(failures, context))
 JOBS = [ordinary, quick]
+
+
+@pytest.fixture(autouse=True)
+def unit():
+    steps = [{"job": "quick", "continue_on_error": True}, {"job": "ordinary"}]
+    configure(units={"unit": {"steps": steps}})
 
 
 async def cancelled(jobs):
@@ -57,6 +63,8 @@ SCENARIOS = {
     "ordinary-fails": lambda jobs: jobs.run(ordinary, -1),
     "quick": lambda jobs: jobs.run(quick, 0),
     "quick-retries": lambda jobs: jobs.run(quick, 1),
+    "unit": lambda jobs: jobs.run("unit", 1),
+    "unit-fails": lambda jobs: jobs.run("unit", -1),
     "cancelled": cancelled,
     "retried": retried,
     "resumed": resumed,

@@ -45,6 +45,7 @@ def redirected_environment(url: str, address: str) -> dict[str, str]:
         **{name: ours[keyword] for name, keyword in libpq.items() if keyword in ours},
         "RESILIENCE_POSTGRES__URL": url,
         "RESILIENCE_TEMPORAL__ADDRESS": address,
+        "RESILIENCE_SCHEDULES__ENABLED": "false",  # only the job under drill may run
         "TEMPORAL_ADDRESS": address,
     }
 

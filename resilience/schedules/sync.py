@@ -1,0 +1,125 @@
+"""Makes Temporal's schedules for a task queue match what is declared."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Literal
+
+from temporalio.client import (
+    Client,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleDescription,
+    ScheduleListDescription,
+    ScheduleUpdate,
+    ScheduleUpdateInput,
+)
+from temporalio.service import RPCError
+
+from resilience.errors import SetupError
+from resilience.jobs.backend import is_not_found
+from resilience.schedules import compiling
+from resilience.schedules.declaration import Declared
+from resilience.schedules.triggers import Custom
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+
+OWNER_MEMO = "resilience.task_queue"
+AT_ONCE = 16
+LONGEST_NAP = 60.0
+
+Change = Literal["created", "updated", "unchanged", "deleted", "undeclared"]
+
+
+async def sync(
+    client: Client, schedules: Sequence[Declared], *, dry_run: bool = False
+) -> dict[str, Change]:
+    """Create and update; never delete, since an older worker may be about to start."""
+    limit = asyncio.Semaphore(AT_ONCE)
+
+    async def one(schedule: Declared) -> Change:
+        async with limit:
+            return await _sync_one(client, schedule, dry_run)
+
+    changes = await asyncio.gather(*map(one, schedules))
+    return {schedule.name: change for schedule, change in zip(schedules, changes, strict=True)}
+
+
+async def _sync_one(client: Client, schedule: Declared, dry_run: bool) -> Change:
+    handle = client.get_schedule_handle(schedule.id)
+    try:
+        described = await handle.describe()
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        if not dry_run:
+            with suppress(ScheduleAlreadyRunningError):  # another worker was quicker
+                owner = {OWNER_MEMO: schedule.task_queue}
+                await client.create_schedule(schedule.id, compiling.compiled(schedule), memo=owner)
+        return "created"
+    if await described.memo_value(OWNER_MEMO, None) != schedule.task_queue:
+        raise SetupError(f"Temporal has a schedule {schedule.id} that is not ours; rename one")
+    if await _fingerprint(described) == compiling.fingerprint(schedule):
+        return "unchanged"
+
+    def keeping_the_pause(now: ScheduleUpdateInput) -> ScheduleUpdate:
+        return ScheduleUpdate(
+            replace(compiling.compiled(schedule), state=now.description.schedule.state)
+        )
+
+    if not dry_run:
+        await handle.update(keeping_the_pause)
+    return "updated"
+
+
+async def _fingerprint(described: ScheduleDescription) -> object:
+    action = described.schedule.action
+    memo = action.memo if isinstance(action, ScheduleActionStartWorkflow) else None
+    payload = (memo or {}).get(compiling.FINGERPRINT_MEMO)
+    return payload and (await described.data_converter.decode([payload]))[0]
+
+
+async def owned(
+    client: Client, task_queue: str
+) -> AsyncIterator[tuple[str, ScheduleListDescription]]:
+    """Our schedules for this task queue, by name. The list lags a second or so behind."""
+    async for entry in await client.list_schedules():
+        if await entry.memo_value(OWNER_MEMO, None) == task_queue:
+            yield entry.id.removeprefix(f"{task_queue}/"), entry
+
+
+async def keep_armed(client: Client, schedule: Declared) -> None:
+    """After each firing of a custom trigger, give Temporal the next. Any number of workers may."""
+    trigger, nap = schedule.trigger, 0.0
+    assert isinstance(trigger, Custom)
+
+    def rearm(current: ScheduleUpdateInput) -> ScheduleUpdate | None:
+        nonlocal nap
+        now, stored = datetime.now(UTC), current.description.schedule
+        firing = compiling.armed_firing(stored.spec)
+        if firing is None or current.description.info.next_action_times or firing > now:
+            nap = (
+                min(max((firing - now).total_seconds(), 0.1), LONGEST_NAP)
+                if firing
+                else LONGEST_NAP
+            )
+            return None
+        nap = 0.1
+        spec = compiling.armed_for(trigger.first_from(firing, now + compiling.ARMING_MARGIN))
+        return ScheduleUpdate(replace(stored, spec=spec))
+
+    while True:
+        try:
+            await client.get_schedule_handle(schedule.id).update(rearm)
+        except Exception as error:
+            shown = Redacted.of(error)
+            log.error(
+                "schedule.not_armed",
+                schedule=schedule.name,
+                error_type=shown.type,
+                error=shown.message,
+            )
+            nap = 5
+        await asyncio.sleep(nap)

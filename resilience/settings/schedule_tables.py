@@ -1,0 +1,99 @@
+"""`[schedules]` and `[units]`."""
+
+import datetime as dt
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from resilience.policy.durations import Duration
+from resilience.policy.values import Table, Text
+
+TRIGGERS = ("cron", "every", "at", "on", "trigger")
+
+
+def _parameters(parameters: dict[str, Any]) -> dict[str, Any]:
+    for name, value in parameters.items():
+        if secret_source(value) is not None and (
+            len(value) > 1 or not isinstance(value["env"], str)
+        ):
+            raise ValueError(f'has a secret {name}, which should look like {{ env = "NAME" }}')
+    return parameters
+
+
+def secret_source(value: object) -> Any:
+    """The variable that a parameter is read from, if it is a secret."""
+    return value.get("env") if isinstance(value, dict) else None
+
+
+Parameters = Annotated[dict[str, Any], AfterValidator(_parameters), Field(default_factory=dict)]
+
+
+class ScheduleTable(Table):
+    run: Text | None = None
+    cron: Text | None = None
+    every: Annotated[Duration, Field(ge=1)] | None = None
+    at: Any = None
+    on: dict[str, Any] | None = None
+    trigger: Text | Callable[[dt.datetime], dt.datetime | None] | None = None
+    timezone: Text = "UTC"
+    enabled: bool = True
+    input: Any = None
+    parameters: Parameters
+    start_delay: Duration = 0.0
+    overlap: Annotated[
+        Literal["skip", "queue", "allow"], BeforeValidator(lambda v: str(v).lower())
+    ] = "skip"
+
+    @model_validator(mode="after")
+    def _one_trigger(self) -> Self:
+        if len(self.triggers) > 1:
+            raise ValueError(f"has both {' and '.join(self.triggers[:2])}; keep one")
+        return self
+
+    @property
+    def triggers(self) -> list[str]:
+        return [key for key in TRIGGERS if getattr(self, key) is not None]
+
+    def overruled_by(self, other: "ScheduleTable") -> Self:
+        given = {key: getattr(other, key) for key in other.model_fields_set}
+        cleared = dict.fromkeys(TRIGGERS if other.triggers else ())
+        parameters = self.parameters | other.parameters
+        return self.model_copy(update=cleared | given | {"parameters": parameters})
+
+
+class SchedulesTable(Table):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, ScheduleTable]
+
+    enabled: bool = True
+
+    @property
+    def named(self) -> dict[str, ScheduleTable]:
+        return self.__pydantic_extra__
+
+
+class StepTable(Table):
+    job: Text
+    order: int = 0
+    enabled: bool = True
+    parameters: Parameters
+    continue_on_error: bool = False
+
+
+class UnitTable(Table):
+    enabled: bool = True
+    parameters: Parameters
+    steps: Annotated[list[StepTable], Field(min_length=1, max_length=200)]
+
+
+class UnitsTable(Table):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, UnitTable]
+
+    enabled: bool = True
+    parameters: Parameters
+
+    @property
+    def named(self) -> dict[str, UnitTable]:
+        return self.__pydantic_extra__

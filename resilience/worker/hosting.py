@@ -1,0 +1,97 @@
+"""What the plugin adds to one worker: its jobs, units and schedules, and the chores behind them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.worker import WorkerConfig
+
+from resilience import settings
+from resilience.errors import SetupError
+from resilience.jobs.backend import Backend
+from resilience.jobs.catalog import Catalog
+from resilience.jobs.definition import Job
+from resilience.jobs.performer import Performer
+from resilience.jobs.reconciler import Reconciler
+from resilience.jobs.submission import WORKFLOW
+from resilience.jobs.wire import SCHEDULED_WORKFLOW
+from resilience.jobs.workflow import workflow_class
+from resilience.retry.decorator import resilient
+from resilience.schedules.declaration import declared
+from resilience.schedules.sync import keep_armed, sync
+from resilience.schedules.triggers import Custom
+from resilience.settings.schedule_tables import UnitsTable
+from resilience.telemetry import log
+from resilience.worker.lifespan import enter_lifespan
+
+# The SDK's default and ours, in seconds. Cancellation arrives with a heartbeat's reply, and a dead
+# worker's workflows wait on its sticky queue.
+_PROMPTNESS = {
+    "max_heartbeat_throttle_interval": (60, 2),
+    "sticky_queue_schedule_to_start_timeout": (10, 3),
+}
+
+
+class Hosting:
+    def __init__(self, jobs: Iterable[Job], config: WorkerConfig) -> None:
+        current = settings.current()
+        self._task_queue = config["task_queue"]
+        catalog = Catalog(
+            jobs,
+            current.units
+            if current.speaks_for(self._task_queue)
+            else UnitsTable.model_validate({}),
+        )
+        catalog.prepare()
+        workflows = {getattr(cls, WORKFLOW).name: cls for cls in config.get("workflows", ())}
+        for name in workflows.keys() & set(catalog.names):
+            raise SetupError(f"a workflow and a job or unit are both named {name}; rename one")
+        ours = {
+            name: catalog.jobs[name].source if name in catalog.jobs else name
+            for name in catalog.names
+        }
+        workflows.pop(None, None)
+        self._schedules = declared(self._task_queue, workflows | ours)
+        catalog.schedules = {schedule.id: schedule.for_its_runs() for schedule in self._schedules}
+        self._performer = Performer(catalog)
+
+    def register(self, config: WorkerConfig) -> None:
+        """A worker with nothing of ours to run keeps polling for just what it did."""
+        performer, names = self._performer, self._performer.catalog.names
+        if not (names or self._schedules or (config.get("workflows") and config.get("activities"))):
+            return
+        workflows = map(workflow_class, [*names, SCHEDULED_WORKFLOW])
+        config["workflows"] = [*config.get("workflows", ()), *workflows]
+        config["activities"] = [*config.get("activities", ()), *performer.activities]
+        for option, (default, ours) in _PROMPTNESS.items():
+            if names and config.get(option) == timedelta(seconds=default):
+                config[option] = timedelta(seconds=ours)  # type: ignore[literal-required]
+
+    @asynccontextmanager
+    async def running(self, client: Client) -> AsyncIterator[None]:
+        async with AsyncExitStack() as cleanup:
+
+            def in_background(chore: Coroutine[Any, Any, None]) -> None:
+                cleanup.push_async_callback(_cancel, asyncio.create_task(chore))
+
+            cleanup.callback(self._performer.close)
+            self._performer.shared = await enter_lifespan(cleanup)
+            if self._schedules:
+                changes = await resilient(sync, name="sync_schedules")(client, self._schedules)
+                log.info("schedules.synced", **Counter[str](changes.values()))
+            for schedule in self._schedules:
+                if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
+                    in_background(keep_armed(client, schedule))
+            backend = cleanup.enter_context(closing(Backend(client, self._task_queue)))
+            if backend.has_table:
+                in_background(Reconciler(backend).run())
+            yield
+
+
+async def _cancel(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    await asyncio.wait([task], timeout=1)
