@@ -1,0 +1,1 @@
+"""An in-process queue for work that does not deserve a workflow."""

@@ -1,0 +1,67 @@
+"""Tells hooks and the log what happens to a queue's items."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal, get_args
+
+from resilience.background.item import Item
+from resilience.telemetry import log
+from resilience.telemetry.failure import Redacted
+
+Event = Literal["enqueued", "dequeued", "running", "completed", "failed"]
+Hooks = Mapping[Event, Callable[[Item[Any]], object]]
+
+
+class Events:
+    def __init__(self, queue: str, hooks: Hooks, log_items: bool) -> None:
+        for event, hook in hooks.items():
+            if event not in get_args(Event):
+                raise ValueError(f"{event!r} is not an event; use {', '.join(get_args(Event))}")
+            if not callable(hook) or inspect.iscoroutinefunction(hook):
+                raise TypeError(f"the {event} hook must be a plain function, not {hook!r}")
+        self._queue, self._hooks, self._log_items = queue, dict(hooks), log_items
+        self.wanted = bool(hooks) or log_items
+
+    def tell(self, event: Event, item: Item[Any]) -> None:
+        if self._log_items:
+            log.debug(f"background.{event}", **self._fields(item), state=item.state)
+        self._call_hook(event, item)
+
+    def failed(self, item: Item[Any], error: BaseException) -> None:
+        log.error("background.failed", **self._fields(item), **_described(error, item))
+        self._call_hook("failed", item)
+
+    def abandoned(self, waiting: list[Item[Any]], running: list[Item[Any]]) -> None:
+        log.warning(
+            "background.abandoned",
+            queue=self._queue,
+            waiting=len(waiting),
+            running=len(running),
+            functions=dict(Counter(item.name for item in waiting + running).most_common(20)),
+        )
+
+    def stuck(self, items: list[Item[Any]]) -> None:
+        for item in items:
+            log.warning("background.stuck", **self._fields(item))
+
+    def _call_hook(self, event: Event, item: Item[Any]) -> None:
+        if hook := self._hooks.get(event):
+            try:
+                hook(item)
+            except BaseException as error:  # even SystemExit would cost the queue a slot
+                fields = self._fields(item) | _described(error, item)
+                log.error("background.hook_failed", hook=event, **fields)
+
+    def _fields(self, item: Item[Any]) -> dict[str, Any]:
+        return {"queue": self._queue, "item": item.id, "function": item.name}
+
+
+def _described(error: BaseException, item: Item[Any]) -> dict[str, Any]:
+    function, arguments = item._function, [item._args, item._kwargs]
+    while isinstance(function, partial):
+        arguments += [function.args, function.keywords]
+        function = function.func
+    redacted = Redacted.of(error, arguments)
+    return {"error_type": redacted.type, "error": redacted.message, "exception": redacted.render()}

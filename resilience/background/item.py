@@ -1,0 +1,98 @@
+"""One piece of work, as its submitter and the hooks see it."""
+
+import asyncio
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from resilience.errors import ItemCancelled
+
+if TYPE_CHECKING:
+    from resilience.background.line import Line
+    from resilience.background.signals import Signal
+
+T = TypeVar("T", covariant=True)
+State = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+
+current: "ContextVar[Item[Any] | None]" = ContextVar("resilience_background_item", default=None)
+
+
+class Item(Generic[T]):
+    """Await it for its result or error. Cancelling a waiter leaves the item as it was."""
+
+    __slots__ = (
+        "_args",
+        "_cancelled",
+        "_context",
+        "_function",
+        "_in_line",
+        "_is_async",
+        "_kwargs",
+        "_line",
+        "_result",
+        "_signals",
+        "_task",
+        "_waiters",
+        "error",
+        "id",
+        "state",
+    )
+
+    def __init__(
+        self,
+        line: "Line",
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_async: bool,
+        signals: "tuple[Signal, ...]",
+    ) -> None:
+        self.id = next(line.ids)
+        self.state: State = "waiting"
+        self.error: BaseException | None = None
+        self._line = line
+        self._function = function
+        self._args: Any = args
+        self._kwargs: Any = kwargs or None
+        self._in_line = False
+        self._context: Any = copy_context()
+        self._is_async = is_async
+        self._signals = signals
+        self._cancelled = False
+        self._result: Any = None
+        self._task: asyncio.Task[Any] | None = None
+        self._waiters: tuple[Future[None], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Item {self.id} {self.name} {self.state}>"
+
+    @property
+    def name(self) -> str:
+        function = self._function
+        while isinstance(function, partial):
+            function = function.func
+        return getattr(function, "__qualname__", type(function).__name__)
+
+    @property
+    def done(self) -> bool:
+        return self.state not in ("waiting", "running")
+
+    def cancel(self) -> bool:
+        """Ask the item to stop, from any thread. False if it has finished already."""
+        return self._line.cancel(self)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.done:
+            with self._line.waiter_for(self) as finished:
+                yield from asyncio.wrap_future(finished).__await__()
+        if self.error is not None:
+            raise self.error
+        if self.state == "cancelled":
+            raise ItemCancelled(f"item {self.id} ({self.name}) was cancelled")
+        result: T = self._result
+        return result
+
+    def _must_stop(self) -> bool:
+        return self._cancelled or any(signal.is_set() for signal in self._signals)
