@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-ALL = ["background", "decorator", "background", "schedules", "outage"]
+ALL = ["decorator", "background", "schedules", "outage"]
 
 for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
