@@ -21,6 +21,7 @@ from resilience.jobs import wire
 from resilience.jobs.definition import defined
 from resilience.jobs.status import JobStatus
 from resilience.postgres.connecting import configured_url
+from resilience.telemetry import tracing
 
 Handler = Callable[[Exposed, Request], Awaitable[Response]]
 
@@ -46,7 +47,8 @@ def jobs_router(jobs: Iterable[Any] | None = None) -> APIRouter:
         async def answer(request: Request) -> Response:
             try:
                 check_caller(request.headers)
-                return await handler(exposed, request)
+                with tracing.serving(f"{request.method} /v1/jobs", request.headers):
+                    return await handler(exposed, request)
             except Exception as error:
                 return problem_of(error).response()
 

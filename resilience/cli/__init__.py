@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from resilience.cli import (
+    check,
     config,
     control,
     drill,
@@ -39,6 +40,7 @@ for command in (
     serve.serve,
     drill.drill,
     migrate.migrate,
+    check.check,
     config.config,
 ):
     app.command(command.__name__.rstrip("_"))(command)

@@ -20,10 +20,12 @@ FAILED, REFUSED, UNREACHABLE = 1, 2, 3
 def reporting(as_json: bool) -> Iterator[None]:
     """Check the settings, and turn any error that is not a bug of ours into an exit."""
     from resilience import settings
+    from resilience.telemetry.exporters import set_up_exporters
 
     try:
         settings.current().check_all()
         _set_up_logging(settings.current().worker.log_level)
+        set_up_exporters()
         yield
     except typer.Exit:
         raise

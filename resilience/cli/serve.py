@@ -21,6 +21,7 @@ def serve(
     from resilience.api import create_app
     from resilience.api.server import listen, run_server
     from resilience.postgres.connecting import configured_url
+    from resilience.telemetry.exporters import set_up_exporters
     from resilience.telemetry.logging_setup import set_up_logging
 
     settings.current().check_all()
@@ -28,7 +29,9 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again when done
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
         configured_url()
-        run_server(create_app(_exposed()), listener)
+        exposed = _exposed()
+        set_up_exporters()
+        run_server(create_app(exposed), listener)
 
 
 def _exposed() -> list[Any]:

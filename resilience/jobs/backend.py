@@ -23,6 +23,7 @@ from resilience.jobs.wire import Lineage, Resumption
 from resilience.policy.durations import spell
 from resilience.policy.faults import is_transient
 from resilience.postgres.session import AnyConnection
+from resilience.telemetry import tracing
 from resilience.temporal.connection import connect_options
 
 READ_TIMEOUT = 3.0
@@ -40,7 +41,9 @@ class Backend:
     async def temporal(self) -> Client:
         """Connects at the first call, so that `enqueue` works with Temporal down."""
         if self._client is None:
-            self._client = await Client.connect(**self._options, lazy=True)
+            self._client = await Client.connect(
+                **self._options, interceptors=tracing.with_temporal_tracing(), lazy=True
+            )
         return self._client
 
     @cached_property
@@ -82,7 +85,7 @@ class Backend:
             "name": job.target.name,
             "input": job.input,
             "lineage": job.lineage,
-            "trace": None,
+            "trace": tracing.current(),
         }
         queue = job.task_queue or self.task_queue
         for row in await ask("insert", id=job.id, task_queue=queue, delay=job.delay, **columns):

@@ -90,3 +90,9 @@ RETURNING id
 
 -- name: exists
 SELECT to_regclass('resilience.jobs') IS NOT NULL AS exists
+
+-- name: lag
+SELECT coalesce(extract(epoch FROM now() - min(created_at)), 0)::float8 AS seconds FROM (
+    SELECT created_at FROM resilience.jobs WHERE namespace = %(namespace)s AND state = 'CREATED'
+    ORDER BY check_at LIMIT 10000
+) AS waiting

@@ -19,7 +19,7 @@ from resilience.jobs.status import Failure, JobState
 from resilience.jobs.submission import Submission, Target
 from resilience.jobs.table import Row
 from resilience.policy.faults import is_transient
-from resilience.telemetry import log
+from resilience.telemetry import log, metrics, tracing
 from resilience.telemetry.failure import Redacted
 
 BATCH = 50
@@ -35,6 +35,7 @@ class Reconciler:
         await asyncio.gather(
             _repeat(self._start_some, every=0.05),
             _repeat(self._follow_some, every=0.25),
+            _repeat(self._measure_lag, every=2),
             _repeat(self._prune_some, every=min(self._retention, 60)),
         )
 
@@ -57,7 +58,8 @@ class Reconciler:
             Target.of(row["name"]), id, row["input"], delay, row["lineage"], row["task_queue"]
         )
         try:
-            await self._backend.start(job)
+            with tracing.continuing(row["trace"]):
+                await self._backend.start(job)
         except JobConflict as conflict:
             await self._record(id, JobState.FAILED, Failure("JobConflict", str(conflict)))
             return False
@@ -94,6 +96,11 @@ class Reconciler:
             lineage=record and record.lineage,
             finished_at=record.status.finished_at if record else now,
         )
+
+    async def _measure_lag(self) -> bool:
+        for row in await self._table.query("lag"):
+            metrics.outbox_lag.value = row["seconds"]
+        return False
 
     async def _prune_some(self) -> bool:
         return len(await self._table.query("prune", retention=self._retention, limit=1000)) == 1000

@@ -121,16 +121,16 @@ class JobRun:
 
     async def _ask_other_workers(self, request: Request, options: dict[str, Any]) -> RawValue:
         """In the middle of a deploy, only some of them declare a new schedule."""
-        for _ in range(OTHERS_ASKED):
+        args, asked = [wire.pack(request), *self.values], 1
+        while True:
             try:
-                args = [wire.pack(request), *self.values]
                 return cast(
                     RawValue, await workflow.execute_activity(wire.BEGIN, args=args, **options)
                 )
             except ActivityError as error:
                 stop_if_cancelled()
-                refusal = error
-        raise_cause(refusal)
+                if (asked := asked + 1) > OTHERS_ASKED:
+                    raise_cause(error)
 
     async def _run_workflow(self, name: str) -> RawValue:
         result: RawValue = await workflow.execute_child_workflow(

@@ -14,8 +14,7 @@ from resilience.policy.durations import DurationLike, seconds, spell
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments, shown
 from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
-from resilience.telemetry import log
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry import locks as telemetry
 from resilience.twins import run_blocking
 
 
@@ -69,7 +68,10 @@ class AdvisoryLock:
         await self.release(failed=kind is not None)
 
     async def _acquire_or_raise(self) -> None:
-        if not await self.acquire():
+        since = monotonic()
+        acquired = await self.acquire()
+        telemetry.waited(since, acquired=acquired)
+        if not acquired:
             raise timed_out(self._key, self._timeout)
 
     async def acquire(self) -> bool:
@@ -141,14 +143,10 @@ class AdvisoryLock:
             self._session.abandon()
             if is_cancellation(error):
                 raise
-            log.warning(
-                "lock.release_failed", lock=shown(self._key), error=Redacted.of(error).message
-            )
+            telemetry.release_failed(shown(self._key), error)
         else:
             if not held:
-                log.warning(
-                    "lock.lost", lock=shown(self._key), error="something else had released it"
-                )
+                telemetry.lost(shown(self._key), "something else had released it")
 
     async def _unlock(self, failed: bool) -> bool:
         session, unlock = self._session, f"SELECT pg_advisory_unlock{self._call}"

@@ -15,8 +15,7 @@ from psycopg import Error
 from resilience.errors import LockLost
 from resilience.postgres.keys import LockKey, shown
 from resilience.postgres.session import ANSWER_TIMEOUT, Session
-from resilience.telemetry import log
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry import locks as telemetry
 from resilience.twins import interrupt, pause, run_blocking
 
 LEASE = 10
@@ -86,7 +85,7 @@ class Lease:
                 return
             self.lost = True
             self.session.cut()
-            log.warning("lock.lost", lock=shown(self.key), error=Redacted.of(error).message)
+            telemetry.lost(shown(self.key), error)
             self.on_loss()
             if self._cancel_on_loss:
                 self._cancelled = True

@@ -9,12 +9,13 @@ from weakref import WeakValueDictionary
 
 from psycopg import Error
 
-from resilience.errors import LockLost
+from resilience.errors import LockLost, LockTimeout
 from resilience.postgres.advisory import AdvisoryLock, timed_out
 from resilience.postgres.keys import LockKey, as_arguments
 from resilience.postgres.lease import BEGIN_LEASE, END_LEASE, Lease
 from resilience.postgres.pool import Pool, PoolTimeout, commit, roll_back
 from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, Session
+from resilience.telemetry import locks as telemetry
 from resilience.twins import Gate
 
 TURN = 2.0
@@ -32,12 +33,13 @@ class Locks:
     async def hold(
         self, key: LockKey, timeout: float, *, shared: bool, cancel_on_loss: bool
     ) -> AsyncIterator[Lease]:
-        deadline = monotonic() + timeout
+        since = monotonic()
         queue = self._queue_for(key, shared)
         if not await queue.enter(timeout):
-            raise timed_out(key, timeout)
+            raise _timed_out(key, timeout, since)
         try:
-            session, lock = await self._acquire(key, shared, timeout, deadline)
+            session, lock = await self._acquire(key, shared, timeout, since)
+            telemetry.waited(since, acquired=True)
             lease = Lease(session, key, cancel_on_loss=cancel_on_loss)
             failure = None
             try:
@@ -65,13 +67,14 @@ class Locks:
             return gate if shared else self._queues.setdefault(as_arguments(key), gate)
 
     async def _acquire(
-        self, key: LockKey, shared: bool, timeout: float, deadline: float
+        self, key: LockKey, shared: bool, timeout: float, since: float
     ) -> tuple[Session, AdvisoryLock]:
+        deadline = since + timeout
         while True:
             try:
                 session = await self._pool.take(max(deadline - monotonic(), 0))
             except PoolTimeout as error:
-                raise timed_out(key, timeout) from error
+                raise _timed_out(key, timeout, since) from error
             try:
                 lock = AdvisoryLock(session, key, min(max(deadline - monotonic(), 0), TURN), shared)
                 if await lock.acquire():
@@ -83,7 +86,7 @@ class Locks:
                 raise
             await self._pool.give_back(session)
             if monotonic() >= deadline:
-                raise timed_out(key, timeout)
+                raise _timed_out(key, timeout, since)
 
     async def _release(
         self, lease: Lease, lock: AdvisoryLock, failure: BaseException | None
@@ -104,3 +107,8 @@ class Locks:
             if not clean:
                 session.close()
             await self._pool.give_back(session, failure)
+
+
+def _timed_out(key: LockKey, timeout: float, since: float) -> LockTimeout:
+    telemetry.waited(since, acquired=False)
+    return timed_out(key, timeout)

@@ -11,7 +11,7 @@ from psycopg import Error
 from resilience.policy.faults import is_transient
 from resilience.postgres.connecting import connect, parameters
 from resilience.postgres.session import ANSWER_TIMEOUT
-from resilience.telemetry import log
+from resilience.telemetry import log, metrics
 from resilience.telemetry.failure import Redacted
 from resilience.twins import pause, run_blocking
 
@@ -44,7 +44,7 @@ class Watch:
     def _probe_on(self) -> None:
         while True:
             began = time.monotonic()
-            self._record(run_blocking(why_down(self.url)))
+            self._record(run_blocking(_why_down(self.url)))
             with self._mutex:
                 self._answered = began
                 needed = self.down_since is not None or self._asked > began
@@ -60,13 +60,15 @@ class Watch:
             self.down_since = now
         elif not problem and self.down_since is not None:
             log.info("outage.ended", duration=round(now - self.down_since, 3))
+            metrics.outage_duration.record(now - self.down_since)
             self.up_since, self.down_since = now, None
+        metrics.outage.value = int(problem is not None)
 
 
-async def why_down(url: str, *, is_async: bool = False) -> str | None:
+async def _why_down(url: str) -> str | None:
     """None if a writable server answers, even if only to turn us away."""
     try:
-        session = await connect(url, is_async=is_async)
+        session = await connect(url, is_async=False)
         try:
             read_only = await session.ask("SHOW transaction_read_only", ANSWER_TIMEOUT)
         finally:

@@ -63,6 +63,8 @@ class WorkerTable(Table):
     lifespan: Text | None = None
     concurrency: Count = 100
     shutdown_grace: Duration = 25.0
+    health_port: Annotated[int, Field(ge=1, le=65535), Number] | None = None
+    health_host: Text = "127.0.0.1"
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
     ] = "info"

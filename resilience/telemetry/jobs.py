@@ -2,12 +2,13 @@
 
 from temporalio.exceptions import ApplicationError
 
+from resilience.telemetry import metrics
 from resilience.telemetry.failure import Redacted
 from resilience.telemetry.retries import FailedAttempt
 
 
 def ended(job: str, outcome: str, seconds: float) -> None:
-    pass
+    metrics.job_duration.record(seconds, {"job": job, "outcome": outcome})
 
 
 def worker_lost(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resilience.policy.faults import sqlstate
-from resilience.telemetry import log
+from resilience.telemetry import log, metrics
 from resilience.telemetry.failure import Redacted
 
 
@@ -18,9 +18,11 @@ class FailedAttempt:
     workflow_id: str | None
 
     def retry_scheduled(self, delay: float) -> None:
+        metrics.retries.add(1, {"job": self.job})
         log.warning("retry.scheduled", **self._fields(), delay=round(delay, 4))
 
     def gave_up(self, reason: str, elapsed: float) -> None:
+        metrics.give_ups.add(1, {"job": self.job, "reason": reason})
         log.error(
             "retry.gave_up",
             **self._fields(),
@@ -43,4 +45,5 @@ class FailedAttempt:
 
 
 def recovered(job: str, attempt: int, elapsed: float) -> None:
+    metrics.recoveries.add(1, {"job": job})
     log.info("retry.recovered", job=job, attempt=attempt, elapsed=round(elapsed, 3))

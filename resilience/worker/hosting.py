@@ -40,12 +40,8 @@ class Hosting:
     def __init__(self, jobs: Iterable[Job], config: WorkerConfig) -> None:
         current = settings.current()
         self._task_queue = config["task_queue"]
-        catalog = Catalog(
-            jobs,
-            current.units
-            if current.speaks_for(self._task_queue)
-            else UnitsTable.model_validate({}),
-        )
+        no_units = UnitsTable.model_validate({})
+        catalog = Catalog(jobs, current.units if current.speaks_for(self._task_queue) else no_units)
         catalog.prepare()
         workflows = {getattr(cls, WORKFLOW).name: cls for cls in config.get("workflows", ())}
         for name in workflows.keys() & set(catalog.names):

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from temporalio.client import Client
+from temporalio.client import Client, ClientConfig
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, DefaultPayloadConverter
 from temporalio.plugin import SimplePlugin
@@ -19,6 +19,7 @@ from resilience.jobs.workflow import workflow_class
 from resilience.retry.guard import Guard
 from resilience.retry.outage import Outages
 from resilience.retry.waiting_room import rooms
+from resilience.telemetry.tracing import with_temporal_tracing
 from resilience.worker.hosting import Hosting
 from resilience.worker.interceptor import ResilienceInterceptor
 
@@ -48,12 +49,20 @@ class ResiliencePlugin(SimplePlugin):
             workflow_runner=_with_passthrough,
         )
 
+    def configure_client(self, config: ClientConfig) -> ClientConfig:
+        config = super().configure_client(config)
+        config["interceptors"] = with_temporal_tracing(config["interceptors"])
+        return config
+
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        if self not in config["client"].config()["plugins"]:  # it was given to the worker alone
+            options = self.configure_client(config["client"].config(active_config=True))
+            options["plugins"] = []
+            config["client"] = Client(**options)
         config = super().configure_worker(config)
         for function in config.get("activities", ()):
             if guard := Guard.of(function):
                 guard.policy()
-        _use_pydantic(config)
         _count_slots(config)
         hosting = self._hostings[config["task_queue"]] = Hosting(self._definitions, config)
         hosting.register(config)
@@ -83,14 +92,6 @@ def _job_of(function: Callable[..., Any]) -> Job:
     raise TypeError(f"{function!r} is not a @job")
 
 
-def _use_pydantic(config: WorkerConfig) -> None:
-    """A plugin that was given to the worker alone had no say in the client."""
-    client = config["client"].config(active_config=True)
-    if (converter := _with_pydantic(client["data_converter"])) is not client["data_converter"]:
-        client["data_converter"], client["plugins"] = converter, []
-        config["client"] = Client(**client)
-
-
 def _count_slots(config: WorkerConfig) -> None:
     if not config.get("tuner"):
         slots = config.get("max_concurrent_activities") or _DEFAULT_SLOTS
@@ -116,6 +117,7 @@ def _with_passthrough(runner: WorkflowRunner | None) -> WorkflowRunner:
         "psycopg",
         "psycopg_binary",
         "structlog",
+        "opentelemetry",
         "pydantic_core",
         "annotated_types",
     )

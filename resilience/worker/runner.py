@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -16,9 +17,11 @@ from resilience import settings
 from resilience.errors import SetupError
 from resilience.policy.faults import is_transient
 from resilience.telemetry import log
+from resilience.telemetry.exporters import set_up_exporters
 from resilience.telemetry.failure import Redacted
 from resilience.temporal.connection import connect_options
 from resilience.worker.discovery import Found
+from resilience.worker.health import Health, serving
 from resilience.worker.plugin import ResiliencePlugin
 
 CANCELLATION_GRACE = 4.0
@@ -27,13 +30,24 @@ CANCELLATION_GRACE = 4.0
 
 async def run_worker(found: Found, stop: asyncio.Event) -> bool:
     """Work until `stop` is set. Returns False if some work would not end."""
+    table, health = settings.current().worker, Health(stop)
+    set_up_exporters(scraped=table.health_port is not None)
+    with (
+        serving(health, table.health_host, table.health_port)
+        if table.health_port
+        else nullcontext()
+    ):
+        return await _work(found, stop, health)
+
+
+async def _work(found: Found, stop: asyncio.Event, health: Health) -> bool:
     client = await _connect(ResiliencePlugin(found.jobs.values()), stop)
     if client is None:
         return True
     current = settings.current()
     table = current.worker
     restrictions = SandboxRestrictions.default.with_passthrough_modules(*found.activity_modules)
-    worker = Worker(
+    worker = health.worker = Worker(
         client,
         task_queue=current.temporal.task_queue,
         workflows=list(found.workflows.values()),
@@ -46,6 +60,13 @@ async def run_worker(found: Found, stop: asyncio.Event) -> bool:
     )
     running = asyncio.create_task(worker.run())
     running.add_done_callback(lambda _: stop.set())
+    while not (worker.is_running or stop.is_set()):  # the lifespan and the schedules come first
+        await asyncio.sleep(0.01)
+    if not worker.is_running:
+        running.cancel()
+        with suppress(asyncio.CancelledError):
+            await running
+        return True
     log.info(
         "worker.started",
         task_queue=worker.task_queue,

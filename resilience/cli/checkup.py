@@ -1,0 +1,157 @@
+"""What `resilience check` looks at, and how each fault is mended."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal
+
+from psycopg import Error
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from resilience import settings
+from resilience.cli.exits import explain
+from resilience.cli.targets import startable
+from resilience.errors import SettingsError, SetupError
+from resilience.jobs.definition import Job
+from resilience.jobs.history import is_polled
+from resilience.policy.faults import is_transient
+from resilience.postgres import schema
+from resilience.postgres.connecting import connect
+from resilience.postgres.session import Session
+from resilience.temporal.connection import connect_options
+from resilience.worker.hosting import Hosting
+
+OLDEST_POSTGRES = 15
+_MAY_WRITE = """
+    SELECT bool_and(has_table_privilege(oid, privilege)) FROM pg_class,
+        unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS privilege
+    WHERE relnamespace = 'resilience'::regnamespace AND relkind = 'r' AND relname <> 'migrations'
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "warning", "failed"]
+    subject: str
+    detail: str
+    mend: str = ""
+
+
+def check_code() -> tuple[list[Finding], bool]:
+    """Also whether any job takes a lock."""
+    findings = [Finding("ok", "settings", "every table is valid")]
+    try:
+        found = startable()
+        jobs = [job for thing in found.values() if (job := Job.of(thing))]
+        workflows = [t for t in found.values() if isinstance(t, type) and not Job.of(t)]
+        Hosting(
+            jobs, {"task_queue": settings.current().temporal.task_queue, "workflows": workflows}
+        )
+    except (SettingsError, SetupError) as error:
+        return [*findings, Finding("failed", "code", str(error))], False
+    code = Finding("ok", "code", f"{len(found)} jobs, units and workflows")
+    return [*findings, code], any(job.lock for job in jobs)
+
+
+async def check_servers(needs_locks: bool) -> list[Finding]:
+    async def collect(
+        subject: str, findings: AsyncIterator[Finding], refused: str
+    ) -> list[Finding]:
+        found = []
+        try:
+            async for finding in findings:
+                found.append(finding)
+        except (Error, RPCError, RuntimeError) as error:
+            _, detail = explain(error) or (0, type(error).__name__)
+            mend = f"start it, or correct [{subject}]" if is_transient(error) else refused
+            found.append(Finding("failed", subject, detail, mend))
+        return found
+
+    temporal, postgres = await asyncio.gather(
+        collect(
+            "temporal",
+            _temporal(),
+            "correct [temporal] namespace, or TEMPORAL_API_KEY and TEMPORAL_TLS_*",
+        ),
+        collect(
+            "postgres",
+            _postgres(needs_locks),
+            "correct [postgres] url, or grant the role the use of the schema",
+        ),
+    )
+    return temporal + postgres
+
+
+async def _temporal() -> AsyncIterator[Finding]:
+    options, queue = connect_options(), settings.current().temporal.task_queue
+    client = await Client.connect(**options)
+    await client.workflow_service.describe_namespace(
+        DescribeNamespaceRequest(namespace=client.namespace)
+    )
+    yield Finding("ok", "temporal", f"namespace {client.namespace} at {options['target_host']}")
+    if await is_polled(client, queue):
+        yield Finding("ok", "workers", f"polling {queue}")
+    else:
+        yield Finding("warning", "workers", f"none polls {queue}", "run `resilience worker`")
+
+
+async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
+    table = settings.current().postgres
+    if table.url is None:
+        yield Finding(
+            "warning",
+            "postgres",
+            "not set, so there is no `db`, outbox or outage wait",
+            "set [postgres] url",
+        )
+        return
+    with closing(await connect(table.url.get_secret_value(), is_async=True)) as session:
+        version = session.pgconn.server_version // 10_000
+        if version < OLDEST_POSTGRES:
+            yield Finding(
+                "failed", "postgres", f"version {version}", f"upgrade to {OLDEST_POSTGRES} or later"
+            )
+        elif await session.ask("SHOW transaction_read_only") == "on":
+            yield Finding(
+                "failed",
+                "postgres",
+                "the server is read-only",
+                "name the primary in [postgres] url",
+            )
+        else:
+            yield Finding("ok", "postgres", f"version {version}, writable")
+        if await session.ask("SELECT pg_backend_pid()") == str(session.pgconn.backend_pid):
+            yield Finding("ok", "pooler", "none")
+        elif table.session_pooler:
+            yield Finding("ok", "pooler", "in session mode, says [postgres] session_pooler")
+        else:
+            mend = "bypass it or, in session mode, set [postgres] session_pooler = true"
+            yield Finding(
+                "failed" if needs_locks else "warning",
+                "pooler",
+                "locks are refused through it",
+                mend,
+            )
+        yield await _schema(session)
+
+
+async def _schema(session: Session) -> Finding:
+    installed, latest = await schema.installed_version(session), max(schema.migrations())
+    if installed >= latest:
+        if await session.ask(_MAY_WRITE) == "t":
+            return Finding("ok", "schema", f"version {installed}")
+        grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA resilience to it"
+        return Finding("failed", "schema", "this role may not write our tables", grant)
+    may_migrate = (
+        "SELECT coalesce((SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace"
+        " WHERE nspname = 'resilience'), has_database_privilege(current_database(), 'CREATE'))"
+    )
+    detail = f"version {installed} of {latest}"
+    if await session.ask(may_migrate) == "t":
+        return Finding("ok", "schema", f"{detail}; it migrates itself on first use")
+    return Finding(
+        "failed", "schema", detail, "run `resilience migrate` as a role that may run DDL"
+    )

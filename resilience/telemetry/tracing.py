@@ -1,0 +1,61 @@
+"""Carries a trace across the gaps that Temporal's own interceptor can't see."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+_W3C = TraceContextTextMapPropagator()
+
+
+def is_on() -> bool:
+    provider = trace.get_tracer_provider()
+    return not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+
+
+def with_temporal_tracing(interceptors: Iterable[Any] = ()) -> list[Any]:
+    """Adds Temporal's interceptor, if there is anywhere for spans to go and the user has not."""
+    interceptors = list(interceptors)
+    theirs = any(
+        "opentelemetry" in cls.__module__ for each in interceptors for cls in type(each).__mro__
+    )
+    if theirs or not is_on():
+        return interceptors
+    from temporalio.contrib.opentelemetry import TracingInterceptor
+
+    return [*interceptors, TracingInterceptor()]
+
+
+def current() -> str | None:
+    """The current trace, to store with a job."""
+    carrier: dict[str, str] = {}
+    _W3C.inject(carrier)
+    return json.dumps(carrier) if carrier else None
+
+
+@contextmanager
+def continuing(stored: str | None) -> Iterator[None]:
+    token = context.attach(_W3C.extract(json.loads(stored or "{}")))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+@contextmanager
+def serving(name: str, headers: Mapping[str, str]) -> Iterator[None]:
+    """A span for a request, unless the application's own instrumentation has begun one."""
+    if not is_on() or trace.get_current_span().get_span_context().is_valid:
+        yield
+        return
+    with trace.get_tracer("resilience").start_as_current_span(
+        name,
+        propagate.extract(headers),
+        trace.SpanKind.SERVER,
+        record_exception=False,  # an error's message may quote the request
+        set_status_on_exception=False,
+    ):
+        yield
