@@ -1,9 +1,20 @@
-"""Run every benchmark, or those named, each in a process of its own."""
+"""Run every benchmark, or those named (`jobs`, or some cases: `jobs,bulk,latency`), each in a process of its own."""
 
 import subprocess
 import sys
 
-ALL = ["decorator", "background", "schedules", "outage"]
+ALL = [
+    "decorator",
+    "background",
+    "postgres",
+    "http",
+    "commands",
+    "schedules",
+    "jobs",
+    "scale",
+    "outage",
+]
 
 for name in sys.argv[1:] or ALL:
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    module, *cases = name.split(",")
+    subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *cases], check=True)

@@ -40,10 +40,11 @@ def cpu_seconds():
 
 
 class Arena(AsyncExitStack):
-    def __init__(self, contender, *, faults=False, proxied=False):
+    def __init__(self, contender, *, faults=False, proxied=False, together=False):
+        """`together` runs the worker in this process, on the client's own connection."""
         super().__init__()
         self.contender, self.faults, self.proxied = contender, faults, proxied
-        self.restarts = 0
+        self.together, self.restarts = together, 0
 
     async def __aenter__(self):
         self.stack = await self.enter_async_context(LocalStack())
@@ -59,9 +60,14 @@ class Arena(AsyncExitStack):
         self.sql(TABLE)
         module = importlib.import_module(f"benchmarks.contenders.{self.contender}")
         self.client = await self.enter_async_context(module.connect())
-        self.start_worker()
-        self.callback(lambda: (self.worker.kill(), self.worker.wait()))
-        self.callback(asyncio.create_task(self.supervise()).cancel)
+        if self.together:
+            working = asyncio.create_task(module.work(client=self.client.client))
+            self.push_async_callback(asyncio.wait, [working])
+            self.callback(working.cancel)
+        else:
+            self.start_worker()
+            self.callback(lambda: (self.worker.kill(), self.worker.wait()))
+            self.callback(asyncio.create_task(self.supervise()).cancel)
         await self.warm_up()
         return self
 
@@ -108,7 +114,11 @@ class Arena(AsyncExitStack):
         with psycopg.connect(self.stack.postgres.url, autocommit=True) as connection:
             while seen < count and (seen < 0 or time.monotonic() < deadline):
                 await asyncio.sleep(0.05 if count < 5000 else 0.25)
-                [now] = connection.execute("SELECT count(DISTINCT n) FROM rows").fetchone()
+                [now] = connection.execute(
+                    "SELECT count(*) FROM rows"
+                    if count > 1000 and not self.faults
+                    else "SELECT count(DISTINCT n) FROM rows"
+                ).fetchone()
                 if now > seen:
                     seen, deadline = now, time.monotonic() + patience
 

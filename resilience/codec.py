@@ -11,7 +11,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 _LOSSLESS = ConfigDict(
     ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
 )
-_MASKED_SECRET = '"**********"'
+MASKED_SECRET = '"**********"'
 
 
 class Codec:
@@ -24,11 +24,15 @@ class Codec:
 
     def encode(self, value: object) -> tuple[str, Any]:
         """The JSON, and the value as it will be read back. ValueError if it can't be."""
-        data = self.adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
+        data = self.dump(value)
         text, copy = data.decode(), self.decode(data)
-        if _MASKED_SECRET in text and copy != value:
+        if MASKED_SECRET in text and copy != value:
             raise ValueError("it holds a secret, which JSON would turn into asterisks")
         return text, copy
+
+    def dump(self, value: object) -> bytes:
+        """With no check that it can be read back."""
+        return self.adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
 
     def decode(self, text: str | bytes) -> Any:
         return self.adapter.validate_json(text, by_alias=True, by_name=True)

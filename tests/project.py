@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 from tests.waiting import until
@@ -53,7 +55,13 @@ class Project:
     def start(self, *arguments, command=COMMAND):
         log = self.folder / f"process-{len(self._started)}.log"
         with log.open("w") as file:
-            process = Running([*command, *arguments], stdout=file, stderr=file, **self._place)
+            process = Running(
+                [*command, *arguments],
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                **self._place,
+            )
         process.log = log
         self._started.append(process)
         return process
@@ -72,6 +80,7 @@ class Project:
 
     def __exit__(self, *_):
         for process in self._started:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             print(process.output[-6000:])  # shown if the test failed

@@ -31,8 +31,8 @@ async def insert(connection, n, note):
         await asyncio.sleep(hold())
 
 
-async def serve(activities, plugins=()):
-    client = await Client.connect(address(), plugins=plugins)
+async def serve(activities, plugins=(), client=None):
+    client = client or await Client.connect(address(), plugins=plugins)
     await Worker(
         client,
         task_queue="bench",
@@ -50,7 +50,11 @@ class Starter:
     async def begin(self, n, note="", name="job"):
         arguments = [name, n, note, self.attempts]
         return await self.client.start_workflow(
-            OneActivity.run, args=arguments, id=f"{name}-{n}", task_queue="bench"
+            OneActivity.run,
+            args=arguments,
+            id=f"{name}-{n}",
+            task_queue="bench",
+            request_eager_start=True,
         )
 
     async def start(self, numbers, note=""):

@@ -9,7 +9,7 @@ from benchmarks.contenders.on_temporal import connect, insert, serve
 __all__ = ["connect", "work"]
 
 
-async def work(wrap=lambda body: body, plugins=()):
+async def work(wrap=lambda body: body, plugins=(), client=None):
     @activity.defn(name="job")
     @wrap
     async def job(n: int, note: str) -> None:
@@ -18,4 +18,4 @@ async def work(wrap=lambda body: body, plugins=()):
             await insert(connection, n, note)
 
     async with AsyncConnectionPool(url(), max_size=POOL, open=False) as pool:
-        await serve([job], plugins)
+        await serve([job], plugins, client)

@@ -32,7 +32,7 @@ async def report_start(jobs: Jobs, id: str, *, wait: bool, as_json: bool) -> Non
 async def _follow(jobs: Jobs, id: str, as_json: bool) -> None:
     try:
         tell(f"waiting for {id}")
-        result = await _result(jobs, id)
+        result = await result_with_progress(jobs, id)
     except asyncio.CancelledError:
         tell(f"stopped waiting; {id} is left running. See `resilience status` or `cancel`")
         if as_json:
@@ -53,7 +53,7 @@ async def _follow(jobs: Jobs, id: str, as_json: bool) -> None:
         print_json(result)
 
 
-async def _result(jobs: Jobs, id: str) -> object:
+async def result_with_progress(jobs: Jobs, id: str) -> object:
     with _bar() if sys.stderr.isatty() else _lines() as show:
         watching = asyncio.create_task(_watch(jobs, id, show))
         try:

@@ -1,5 +1,6 @@
 """`resilience run`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -7,6 +8,7 @@ import typer
 from resilience.cli.arguments import Delay, Json, Wait, read_delay, read_json
 from resilience.cli.exits import reporting, with_jobs
 from resilience.cli.output import AsJson
+from resilience.errors import InvalidInput
 
 if TYPE_CHECKING:
     from resilience.jobs.client import Jobs
@@ -17,6 +19,9 @@ def run(
     input: Json = None,
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="An id starts one job, however often.")
+    ] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run it for each line of JSON, and wait.")
     ] = None,
     delay: Delay = None,
     wait: Wait = False,
@@ -29,6 +34,14 @@ def run(
 
     with reporting(as_json):  # outside the event loop, which a module's own code may not expect
         target = target_named(name)
+        if inputs and (input is not None or delay):
+            raise InvalidInput("--inputs takes neither a JSON argument nor --delay")
+    if inputs:
+        from resilience.cli.mapping import run_each
+
+        with_jobs(lambda jobs: run_each(jobs, target, inputs, id, as_json), as_json)
+        return
+    with reporting(as_json):
         json = target.checked(read_json(input))
         submission = Submission.of_json(target, json, id, read_delay(delay))
 

@@ -18,6 +18,7 @@ def worker(
     local: Annotated[
         bool, typer.Option("--local", help="Also run Temporal and PostgreSQL, in .resilience/.")
     ] = False,
+    processes: Annotated[int, typer.Option(min=1, max=256, help="One for each core.")] = 1,
 ) -> None:
     """Run the jobs, workflows and activities in [worker] modules."""
     import asyncio
@@ -32,6 +33,10 @@ def worker(
     with ExitStack() as cleanup:
         if local:
             _start_local_stack(cleanup)
+        if processes > 1:
+            from resilience.worker.processes import supervise
+
+            raise typer.Exit(supervise(processes))
         found = discover()
         if not (found.startable or found.activities):
             modules = ", ".join(settings.current().worker.modules)

@@ -179,28 +179,20 @@ class Backend:
         """The job that retries this one. Its id follows from ours, so asking twice starts one."""
         record = await self.record(id)
         status = record.status
-        if status.state not in (JobState.FAILED, JobState.CANCELLED):
-            raise JobConflict(
-                f"the job {id} is {status.state}; only a failed or cancelled one is retried"
-            )
+        check_retryable(status)
         codec = codec_for(Lineage)
         lineage = (
             codec.decode(record.lineage)
             if record.lineage
             else Lineage(id, status.created_at.timestamp())
         )
-        if time.time() - lineage.began > (kept := settings.current().postgres.receipt_retention):
-            raise JobConflict(
-                f"the job {id} began over {spell(kept)} ago, and its receipts may be gone"
-            )
+        next_id, lineage = successor_of(id, lineage)
         try:
             _, input = await history.started_with(await self.temporal(), id)
         except RPCError as error:
             if not (is_not_found(error) and (row := await self.row(id))):
                 raise
             input = row["input"]
-        lineage = replace(lineage, retries=lineage.retries + 1, attempt=1)
-        next_id = f"{lineage.root[:240]}-retry-{lineage.retries}"
         return Submission(
             Target.of(status.name), next_id, input, 0, codec.encode(lineage)[0], record.task_queue
         )
@@ -211,6 +203,22 @@ class Backend:
             return await self.enqueue(job)
         await self.start(job)
         return (await self.record(job.id)).status
+
+
+def check_retryable(status: JobStatus) -> None:
+    if status.state not in (JobState.FAILED, JobState.CANCELLED):
+        raise JobConflict(
+            f"the job {status.id} is {status.state}; only a failed or cancelled one is retried"
+        )
+
+
+def successor_of(id: str, lineage: Lineage) -> tuple[str, Lineage]:
+    if time.time() - lineage.began > (kept := settings.current().postgres.receipt_retention):
+        raise JobConflict(
+            f"the job {id} began over {spell(kept)} ago, and its receipts may be gone"
+        )
+    lineage = replace(lineage, retries=lineage.retries + 1, attempt=1)
+    return f"{lineage.root[:240]}-retry-{lineage.retries}", lineage
 
 
 def is_not_found(error: BaseException) -> bool:

@@ -3,51 +3,31 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, Generic, Self, TypeVar, overload
 
 from psycopg import AsyncConnection
 from temporalio.client import Client
 
 from resilience.codec import codec_for
-from resilience.errors import JobError
 from resilience.jobs import wire
-from resilience.jobs.backend import Backend
+from resilience.jobs.backend import Backend, check_retryable
+from resilience.jobs.bulk.handle import MapHandle, retry_map
+from resilience.jobs.bulk.messages import MAP, Item
+from resilience.jobs.bulk.uploading import numbered, start_map
 from resilience.jobs.listing import listed
 from resilience.jobs.outcome import Outcomes
+from resilience.jobs.persistence import persist
 from resilience.jobs.status import JobState, JobStatus
-from resilience.jobs.submission import NO_INPUT, Submission, Target, checked_id
+from resilience.jobs.submission import NO_INPUT, Submission, Target, checked_id, new_id
 from resilience.policy.durations import DurationLike, seconds
-from resilience.retry.decorator import resilient
 
 T = TypeVar("T")
 
 Returning = Callable[..., Coroutine[Any, Any, T]]
 Delay = DurationLike | None
 
-
-def _under_policy(name: str, **keys: Any) -> Callable[[Callable[[], Awaitable[T]]], Awaitable[T]]:
-    """Retries a call as the job `name`. A refusal is an answer, and not a failure to log."""
-
-    @resilient(name=name, **keys)
-    async def attempt(call: Callable[[], Awaitable[T]]) -> T | JobError:
-        try:
-            return await call()
-        except JobError as refusal:
-            return refusal
-
-    async def persist(call: Callable[[], Awaitable[T]]) -> T:
-        if isinstance(answer := await attempt(call), JobError):
-            raise answer
-        return answer
-
-    return persist
-
-
-_POLICIES: dict[str, Any] = {
-    **{name: _under_policy(name) for name in ("run", "resume", "enqueue", "cancel", "retry")},
-    "status": _under_policy("status", max_retries=2),
-}
+PARALLELISM = 16
 
 
 class Jobs:
@@ -93,8 +73,39 @@ class Jobs:
         return await self._run(Submission.of(job, input, id, delay))
 
     async def _run(self, submission: Submission) -> "JobHandle[Any]":
-        await _POLICIES["run"](lambda: self._backend.start(submission))
+        await persist("run", lambda: self._backend.start(submission))
         return JobHandle(self, submission.id, submission.target)
+
+    async def map(
+        self,
+        job: Any,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        id: str | None = None,
+        parallelism: int = PARALLELISM,
+    ) -> MapHandle[Any]:
+        """Run a job for each of many small items, each with its own retries and outcome.
+
+        It returns once every item is stored in Temporal; if `items` raises, none runs.
+        `parallelism` is how many shards of up to 500 items run at once, over all workers.
+        """
+        target = Target.of(job)
+        return await self._map(target, numbered(target, items), id, parallelism)
+
+    async def _map(
+        self,
+        target: Target,
+        items: AsyncIterable[Item],
+        id: str | None,
+        parallelism: int = PARALLELISM,
+    ) -> MapHandle[Any]:
+        id = new_id(target.name) if id is None else checked_id(id)
+        await start_map(self._backend, target.name, id, items, parallelism)
+        return MapHandle(self, id, target)
+
+    def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
+        """For a map that was started earlier. With `job`, its results are typed."""
+        return MapHandle(self, checked_id(id), None if job is None else Target.of(job))
 
     async def enqueue(
         self,
@@ -111,7 +122,7 @@ class Jobs:
         """
         submission = Submission.of(job, input, id, delay)
         if connection is None:
-            await _POLICIES["enqueue"](lambda: self._backend.enqueue(submission))
+            await persist("enqueue", lambda: self._backend.enqueue(submission))
         else:
             await self._prepare_table()
             await self._backend.enqueue(submission, connection)
@@ -127,21 +138,24 @@ class Jobs:
         json = wire.encode(codec_for(Any), payload, "the payload", wire.LARGEST_PAYLOAD)
         wait = seconds(delay or 0)
         offer, tries = wire.Resumption(json, time.time() + wait, wait > 0), itertools.count()
-        await _POLICIES["resume"](
-            lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
+        await persist(
+            "resume", lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
         )
 
     async def status(self, id: str) -> JobStatus:
-        status: JobStatus = (await _POLICIES["status"](lambda: self._backend.record(id))).status
+        status: JobStatus = (await persist("status", lambda: self._backend.record(id))).status
         return status
 
     async def cancel(self, id: str) -> None:
         """Ask a job to stop. One that has ended, or ends first, is left as it is."""
-        await _POLICIES["cancel"](lambda: self._backend.cancel(id))
+        await persist("cancel", lambda: self._backend.cancel(id))
 
     async def retry(self, id: str) -> "JobHandle[Any]":
         """Start a linked job where a failed or cancelled one stopped. Committed work is not redone."""
-        successor = await _POLICIES["retry"](lambda: self._backend.retry(id))
+        if (status := await self.status(id)).name == MAP:
+            check_retryable(status)
+            return self.handle(await retry_map(self._backend, id))
+        successor = await persist("retry", lambda: self._backend.retry(id))
         return self.handle(successor.id)
 
     def list(

@@ -22,7 +22,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflow
 
 from resilience.codec import codec_for
 from resilience.jobs import wire
-from resilience.jobs.status import Failure, JobState, JobStatus, Progress
+from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
 
 Handle = WorkflowHandle[Any, Any]
@@ -94,11 +94,17 @@ async def _with_details(
         status = replace(status, step=pending.activity_type.name, attempt=pending.attempt)
         if pending.activity_type.name == wire.STEP:
             step, _, attempt = pending.activity_id.rpartition("#")
-            details = await _decode(client, pending.heartbeat_details.payloads)
+            details = await texts(client, pending.heartbeat_details.payloads)
             progress = codec_for(Progress).decode(details[0]) if details else None
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
         if pending.HasField("last_failure") and not pending.HasField("last_started_time"):
             problem = redact(pending.last_failure.message)
+    if packed := await described.memo_value(wire.PROGRESS_MEMO, None, type_hint=RawValue):
+        items = wire.unpack(MapProgress, packed)
+        failed = f"{items.failed} failed" if items.failed else ""
+        status = replace(
+            status, progress=Progress(items.succeeded + items.failed, items.total, failed)
+        )
     if stall := await stall_of(client, handle, described):
         problem = stall.message
     elif not await is_polled(client, described.task_queue):
@@ -141,7 +147,7 @@ async def started_with(client: Client, id: str) -> tuple[str, str | None]:
     """A workflow's name and input."""
     event = await anext(client.get_workflow_handle(id).fetch_history_events(page_size=1))
     started = event.workflow_execution_started_event_attributes
-    inputs = await _decode(client, started.input.payloads)
+    inputs = await texts(client, started.input.payloads)
     return started.workflow_type.name, inputs[0] if inputs else None
 
 
@@ -164,6 +170,6 @@ def failure_of(error: BaseException) -> Failure:
     return Failure(kind or type(error).__name__, redact(getattr(error, "message", str(error))))
 
 
-async def _decode(client: Client, payloads: Sequence[Payload]) -> list[str]:
+async def texts(client: Client, payloads: Sequence[Payload]) -> list[str]:
     values = await client.data_converter.decode(list(payloads), [RawValue] * len(payloads))
     return [wire.text(value) for value in values]

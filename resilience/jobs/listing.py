@@ -6,6 +6,7 @@ from datetime import datetime
 
 from resilience.jobs import history
 from resilience.jobs.backend import Backend
+from resilience.jobs.bulk.messages import SHARD
 from resilience.jobs.status import JobState, JobStatus
 from resilience.jobs.table import status_of
 
@@ -83,7 +84,7 @@ async def _from_temporal(
     query += f" AND WorkflowType = {_quoted(name)}" if name else ""
     async for execution in (await backend.temporal()).list_workflows(query, page_size=size):
         status = history.summary(execution)
-        if status.state in states and not status.name.startswith("resilience."):
+        if status.state in states and status.name != SHARD:
             yield status
 
 

@@ -1,7 +1,7 @@
 """The two activities behind every job, and what they share on a worker."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +22,7 @@ from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.execution import Execution
 from resilience.jobs.pulse import ASKED_TO, pulsing
-from resilience.jobs.wire import Plan, Request
+from resilience.jobs.wire import Lineage, Plan, Request
 from resilience.jobs.workflow import retry_in
 from resilience.postgres.pool import PoolTimeout
 from resilience.postgres.store import Store
@@ -42,10 +42,6 @@ class Performer:
         self.threads = ThreadPoolExecutor(1024, "job")  # made as needed; the slots are the limit
         self._stores: dict[bool, Store] = {}
         self._turns = Calendar()
-
-    @property
-    def activities(self) -> list[Callable[..., Any]]:
-        return [self.begin, self.step]
 
     def store_for(self, job: Job) -> Store | None:
         if job.uses_postgres and job.is_async not in self._stores:
@@ -67,7 +63,10 @@ class Performer:
         request = replace(request, step=plan.steps[0])
         if not request.may_run or activity.info().attempt > 1:
             # An earlier try may have committed, and been lost with its workflow task.
-            stored = await self._stored_result(job, receipt_key(request, input))
+            stored = await self._stored_result(
+                job,
+                receipt_key(activity.info(), request.lineage, plan.steps[0].id, input.payload.data),
+            )
             return wire.pack(plan) if stored is None else wire.raw(stored)
         try:
             return await self._attempt(job, request, input, previous)
@@ -127,7 +126,8 @@ class Performer:
             bound_contextvars(job=job.name, workflow_id=context.id, attempt=request.attempt),
             pulsing(context),
         ):
-            key = receipt_key(request, input)
+            assert request.step
+            key = receipt_key(attempt.info, request.lineage, request.step.id, input.payload.data)
             return wire.raw(await attempt.run(lambda: self._take_turn(job, execution, key)))
 
     async def _take_turn(self, job: Job, execution: Execution, receipt: str) -> str:
@@ -156,11 +156,9 @@ class Performer:
         return await asyncio.to_thread(run_blocking, store.receipt(key))
 
 
-def receipt_key(request: Request, input: RawValue) -> str:
+def receipt_key(info: activity.Info, lineage: Lineage, step: str, input: bytes) -> str:
     """With the input's digest, since an id can be used again once Temporal has forgotten it."""
-    assert request.step
-    digest = blake2b(input.payload.data, digest_size=8).hexdigest()
-    return f"job:{activity.info().namespace}:{request.lineage.root}:{request.step.id}:{digest}"
+    return f"job:{info.namespace}:{lineage.root}:{step}:{blake2b(input, digest_size=8).hexdigest()}"
 
 
 def read_input(job: Job, json: str, *, in_unit: bool = False) -> Any:

@@ -27,6 +27,13 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class MapProgress:
+    total: int
+    succeeded: int = 0
+    failed: int = 0
+
+
+@dataclass(frozen=True)
 class Failure:
     type: str
     message: str

@@ -84,7 +84,7 @@ class Submission:
             wait = seconds(delay or 0)
         except ValueError as error:
             raise InvalidInput(f"delay {error}") from None
-        id = f"{target.name[:100]}-{uuid.uuid4().hex}" if id is None else checked_id(id)
+        id = new_id(target.name) if id is None else checked_id(id)
         return cls(target, id, json, wait)
 
     def check_same_as(self, name: str, input: str | None) -> None:
@@ -99,6 +99,10 @@ class Submission:
             return self.target.input.decode(json or "null")
         except ValueError:
             return json
+
+
+def new_id(name: str) -> str:
+    return f"{name[:100]}-{uuid.uuid4().hex}"
 
 
 def checked_id(id: object, what: str = "a job's id") -> str:

@@ -3,13 +3,17 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar, overload
 
 from psycopg import Connection
 
-from resilience.jobs.client import Delay, JobHandle, Jobs, Returning
-from resilience.jobs.status import JobState, JobStatus
+from resilience.jobs.bulk.handle import MapHandle, Outcome
+from resilience.jobs.bulk.uploading import refuse_scalars
+from resilience.jobs.client import PARALLELISM, Delay, JobHandle, Jobs, Returning
+from resilience.jobs.relay import ReadAhead, Relay
+from resilience.jobs.status import JobState, JobStatus, MapProgress
 from resilience.jobs.submission import NO_INPUT, Submission
 from resilience.twins import run_blocking
 
@@ -59,6 +63,27 @@ class SyncJobs:
             self, self._call(lambda jobs: jobs.run(job, input, id=id, delay=delay))
         )
 
+    def map(
+        self,
+        job: Any,
+        items: Iterable[Any],
+        *,
+        id: str | None = None,
+        parallelism: int = PARALLELISM,
+    ) -> "SyncMapHandle[Any]":
+        """`items` is read in the caller's thread, where a Django query set expects to be."""
+        refuse_scalars(items)
+        relay = Relay(items)
+        return SyncMapHandle(
+            self,
+            self._call(
+                lambda jobs: jobs.map(job, relay, id=id, parallelism=parallelism), relay.serve
+            ),
+        )
+
+    def map_handle(self, id: str, job: Any = None) -> "SyncMapHandle[Any]":
+        return SyncMapHandle(self, self._started().map_handle(id, job))
+
     def enqueue(
         self,
         job: Any,
@@ -102,16 +127,26 @@ class SyncJobs:
         return SyncJobHandle(self, self._started().handle(id, job))
 
     def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
-        while (item := self._call(lambda _: anext(items, None))) is not None:
-            yield item
+        ahead = ReadAhead(items)
+        try:
+            while batch := self._call(lambda _: ahead.take()):
+                yield from batch
+        finally:
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(ahead.stop)
 
-    def _call(self, function: Callable[[Jobs], Awaitable[T]]) -> T:
+    def _call(
+        self,
+        function: Callable[[Jobs], Awaitable[T]],
+        meanwhile: Callable[[Future[T]], None] = lambda _: None,
+    ) -> T:
         async def call() -> T:
             return await function(jobs)
 
         jobs = self._started()
         future = asyncio.run_coroutine_threadsafe(call(), self._loop)
         try:
+            meanwhile(future)
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
@@ -151,3 +186,31 @@ class SyncJobHandle(Generic[T]):
 
     def retry(self) -> "SyncJobHandle[T]":
         return SyncJobHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))
+
+
+class SyncMapHandle(Generic[T]):
+    def __init__(self, jobs: SyncJobs, handle: MapHandle[T]) -> None:
+        self.id = handle.id
+        self._jobs = jobs
+        self._handle = handle
+
+    def progress(self) -> MapProgress:
+        return self._jobs._call(lambda _: self._handle.progress())
+
+    def wait(self, timeout: Delay = None) -> MapProgress:
+        return self._jobs._call(lambda _: self._handle.wait(timeout))
+
+    def outcomes(self) -> Iterator[Outcome[T]]:
+        return self._jobs._iterate(self._handle.outcomes())
+
+    def results(self) -> Iterator[Outcome[T]]:
+        return self._jobs._iterate(self._handle.results())
+
+    def failures(self) -> Iterator[Outcome[T]]:
+        return self._jobs._iterate(self._handle.failures())
+
+    def cancel(self) -> None:
+        self._jobs.cancel(self.id)
+
+    def retry(self) -> "SyncMapHandle[T]":
+        return SyncMapHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))

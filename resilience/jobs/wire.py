@@ -28,6 +28,7 @@ SCHEDULED_WORKFLOW = "resilience.schedule"
 RESUME = "resilience.resume."
 LINEAGE_MEMO = "resilience.lineage"
 BOOKMARKS_MEMO = "resilience.bookmarks"
+PROGRESS_MEMO = "resilience.progress"
 _KIND = "resilience"
 
 

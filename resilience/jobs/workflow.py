@@ -6,7 +6,7 @@ so a deploy that changes a job can't break the replay of one that is running.
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn, cast
@@ -30,13 +30,15 @@ SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
 SCHEDULED_AT = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 
 
-def workflow_class(
-    name: str, main: Callable[[RawValue], Awaitable[RawValue]] | None = None
-) -> type:
+def workflows_for(names: Iterable[str]) -> list[type]:
+    return [_workflow_class(name) for name in (*names, wire.SCHEDULED_WORKFLOW)]
+
+
+def _workflow_class(name: str) -> type:
     """Our workflow under a job's own name, which is what the web UI shows."""
 
     async def run(self: object, input: RawValue = _NO_INPUT) -> RawValue:
-        return await (main or run_job)(input)
+        return await run_job(input)
 
     # The SDK refuses a method that looks local, and takes an annotated `self` for an argument.
     run.__qualname__ = "JobWorkflow.run"

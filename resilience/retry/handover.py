@@ -68,7 +68,7 @@ class ActivityAttempt:
         except Exception as error:
             if self.passes_untouched(error):
                 raise
-            failure = await self._hand_over(error)
+            failure = await self.hand_over(error)
         else:
             if self.number > 1:
                 recovered(self.guard.name, self.number, self.elapsed)
@@ -97,7 +97,7 @@ class ActivityAttempt:
             delay = max(delay, policy.delay(self.info.attempt))
         raise HandedBack("DatabaseOutage", "waiting for the database", delay)
 
-    async def _hand_over(self, error: Exception) -> ApplicationError:
+    async def hand_over(self, error: Exception) -> ApplicationError:
         policy = self.guard.policy()
         decision = await self._decide(policy, error)
         if isinstance(decision, Retry) and self._workflow_forbids_retry(error):

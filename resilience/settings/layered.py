@@ -68,8 +68,8 @@ class Settings:
 
     @property
     def temporal_is_local(self) -> bool:
-        layer = self.origin("temporal", "address")
-        return layer is not None and layer.origin == LOCAL_STACK
+        local = [layer.tables["temporal"] for layer in self._layers if layer.origin == LOCAL_STACK]
+        return any(table.get("address") == self.temporal.address for table in local)
 
     def origin(self, *path: str) -> Layer | None:
         """The strongest layer that sets this key."""

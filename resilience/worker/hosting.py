@@ -13,13 +13,15 @@ from temporalio.worker import WorkerConfig
 from resilience import settings
 from resilience.errors import SetupError
 from resilience.jobs.backend import Backend
+from resilience.jobs.bulk.batch import Batches
+from resilience.jobs.bulk.shards import dismiss, wake
+from resilience.jobs.bulk.workflows import MapWorkflow, ShardWorkflow
 from resilience.jobs.catalog import Catalog
 from resilience.jobs.definition import Job
 from resilience.jobs.performer import Performer
 from resilience.jobs.reconciler import Reconciler
 from resilience.jobs.submission import WORKFLOW
-from resilience.jobs.wire import SCHEDULED_WORKFLOW
-from resilience.jobs.workflow import workflow_class
+from resilience.jobs.workflow import workflows_for
 from resilience.retry.decorator import resilient
 from resilience.schedules.declaration import declared
 from resilience.schedules.sync import keep_armed, sync
@@ -28,6 +30,7 @@ from resilience.settings.schedule_tables import UnitsTable
 from resilience.telemetry import log
 from resilience.worker.lifespan import enter_lifespan
 
+DEFAULT_SLOTS = 100
 # The SDK's default and ours, in seconds. Cancellation arrives with a heartbeat's reply, and a dead
 # worker's workflows wait on its sticky queue.
 _PROMPTNESS = {
@@ -60,9 +63,11 @@ class Hosting:
         performer, names = self._performer, self._performer.catalog.names
         if not (names or self._schedules or (config.get("workflows") and config.get("activities"))):
             return
-        workflows = map(workflow_class, [*names, SCHEDULED_WORKFLOW])
+        workflows = our_workflows(names)
+        batches = Batches(performer, config.get("max_concurrent_activities") or DEFAULT_SLOTS)
+        activities: list[Any] = [performer.begin, performer.step, batches.run, wake, dismiss]
         config["workflows"] = [*config.get("workflows", ()), *workflows]
-        config["activities"] = [*config.get("activities", ()), *performer.activities]
+        config["activities"] = [*config.get("activities", ()), *activities]
         for option, (default, ours) in _PROMPTNESS.items():
             if names and config.get(option) == timedelta(seconds=default):
                 config[option] = timedelta(seconds=ours)  # type: ignore[literal-required]
@@ -86,6 +91,10 @@ class Hosting:
             if backend.has_table:
                 in_background(Reconciler(backend).run())
             yield
+
+
+def our_workflows(names: Iterable[str]) -> list[type]:
+    return [*workflows_for(names), MapWorkflow, ShardWorkflow]
 
 
 async def _cancel(task: "asyncio.Task[None]") -> None:

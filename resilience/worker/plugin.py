@@ -12,18 +12,14 @@ from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunn
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from resilience import settings
-from resilience.jobs import wire
 from resilience.jobs.catalog import Catalog
 from resilience.jobs.definition import Job, defined
-from resilience.jobs.workflow import workflow_class
 from resilience.retry.guard import Guard
 from resilience.retry.outage import Outages
 from resilience.retry.waiting_room import rooms
 from resilience.telemetry.tracing import with_temporal_tracing
-from resilience.worker.hosting import Hosting
+from resilience.worker.hosting import DEFAULT_SLOTS, Hosting, our_workflows
 from resilience.worker.interceptor import ResilienceInterceptor
-
-_DEFAULT_SLOTS = 100
 
 
 class ResiliencePlugin(SimplePlugin):
@@ -70,11 +66,8 @@ class ResiliencePlugin(SimplePlugin):
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         config = super().configure_replayer(config)
-        names = [
-            *Catalog(self._definitions, settings.current().units).names,
-            wire.SCHEDULED_WORKFLOW,
-        ]
-        config["workflows"] = [*config.get("workflows", ()), *map(workflow_class, names)]
+        names = Catalog(self._definitions, settings.current().units).names
+        config["workflows"] = [*config.get("workflows", ()), *our_workflows(names)]
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -94,7 +87,7 @@ def _job_of(function: Callable[..., Any]) -> Job:
 
 def _count_slots(config: WorkerConfig) -> None:
     if not config.get("tuner"):
-        slots = config.get("max_concurrent_activities") or _DEFAULT_SLOTS
+        slots = config.get("max_concurrent_activities") or DEFAULT_SLOTS
         threads = getattr(config.get("activity_executor"), "_max_workers", slots)
         rooms[config["task_queue"]][True].slots = slots
         rooms[config["task_queue"]][False].slots = min(slots, threads)

@@ -1,0 +1,220 @@
+"""The activity that runs a shard's items."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from structlog.contextvars import bind_contextvars
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.service import RPCError
+
+from resilience.errors import InvalidInput, LockTimeout
+from resilience.jobs import wire
+from resilience.jobs.attempt import JobAttempt
+from resilience.jobs.bulk import messages
+from resilience.jobs.bulk.messages import Batch, Report
+from resilience.jobs.context import JobContext
+from resilience.jobs.definition import Job
+from resilience.jobs.execution import Execution
+from resilience.jobs.performer import PATIENCE, Performer, read_input, receipt_key
+from resilience.jobs.status import Failure
+from resilience.jobs.wire import Request
+from resilience.jobs.workflow import retry_in
+from resilience.policy.faults import is_cancellation
+from resilience.postgres.pool import PoolTimeout
+from resilience.retry.outage import Outages
+from resilience.telemetry import jobs as telemetry
+from resilience.telemetry.retries import recovered
+from resilience.temporal.failures import HandedBack
+from resilience.twins import Gate
+
+REPORT_EVERY = 1.0
+LARGEST_REPORT = 2**18
+
+
+class Batches:
+    """All the maps on a worker share `slots` places, so that items obey its concurrency."""
+
+    def __init__(self, performer: Performer, slots: int) -> None:
+        self.performer = performer
+        self.places = Gate(slots, is_async=True)
+
+    @activity.defn(name=messages.BATCH)
+    async def run(self, packed: RawValue, items: RawValue) -> RawValue:
+        batch, info = wire.unpack(Batch, packed), activity.info()
+        done = {*batch.done, *(info.heartbeat_details[0] if info.heartbeat_details else ())}
+        left = [item for item in messages.split(wire.text(items)) if item[0] not in done]
+        if job := self.performer.catalog.jobs.get(batch.go.job):
+            return wire.pack(await BatchRun(self, job, batch, done).run(left))
+        if info.attempt < 10:  # it may be an older worker, in the middle of a deploy
+            raise HandedBack("UnknownJob", f"a worker has no job {batch.go.job}", 0.3)
+        unknown = Failure("UnknownJob", f"no worker has a job named {batch.go.job}")
+        return wire.pack(Report(failures={index: unknown for index, _ in left}))
+
+
+@dataclass
+class ItemAttempt(JobAttempt):
+    @property
+    def elapsed(self) -> float:
+        return self.request.elapsed
+
+
+class BatchRun:
+    def __init__(self, batches: Batches, job: Job, batch: Batch, reported: set[int]) -> None:
+        self._performer, self._places = batches.performer, batches.places
+        self._job, self._batch, self._reported = job, batch, reported
+        self._info = activity.info()
+        self._outages = Outages.current() if job.guard.policy().max_attempts > 1 else None
+        self._unsent = Report()
+        self._not_begun = 0
+        self._told_all_begun = False
+        self._leaving = asyncio.Event()
+
+    async def run(self, items: list[messages.Item]) -> Report:
+        """Retries happen here. What is left at an outage or a shutdown is handed back."""
+        self._not_begun = len(items)
+        work = asyncio.ensure_future(self._run_all(items))
+        beat = asyncio.ensure_future(self._beat())
+        try:
+            while not (await asyncio.wait([work], timeout=REPORT_EVERY))[0]:
+                await self._report()
+            work.result()
+            if (
+                not self._leaving.is_set()
+                and len(wire.pack(self._unsent).payload.data) < LARGEST_REPORT
+            ):
+                return self._unsent
+        except asyncio.CancelledError:
+            work.cancel()
+            await asyncio.wait([work])
+            await self._report()
+            raise
+        finally:
+            beat.cancel()
+            work.cancel()
+        if await self._report() and not self._leaving.is_set():
+            return Report()
+        raise HandedBack("Waiting", "waiting for the database or for another worker", 1)
+
+    async def _run_all(self, items: list[messages.Item]) -> None:
+        if self._should_leave():
+            return
+        if self._batch.one_by_one:
+            for item in items:
+                await self._run_item(*item)
+                if not await self._report():
+                    self._leaving.set()
+        else:
+            async with asyncio.TaskGroup() as group:
+                for item in items:
+                    group.create_task(self._run_item(*item))
+
+    async def _run_item(self, index: int, text: str) -> None:
+        job, go = self._job, self._batch.go
+        id, receipt = (
+            f"{go.map_id}[{index}]",
+            receipt_key(self._info, go.lineage, f"{job.name}[{index}]", text.encode()),
+        )
+        began, attempt = None, 1
+        while not self._leaving.is_set():
+            await self._places.enter()
+            try:
+                if self._should_leave():
+                    return
+                self._not_begun -= began is None
+                began = began or monotonic()
+                bind_contextvars(job=job.name, workflow_id=id, attempt=attempt)
+                delay = await self._attempt(
+                    index,
+                    text,
+                    JobContext(id, job.name, attempt, shared=self._performer.shared),
+                    receipt,
+                    began,
+                )
+            finally:
+                self._places.leave()
+            if delay is None:
+                outcome = "succeeded" if index in self._unsent.results else "failed"
+                telemetry.ended(job.name, outcome, monotonic() - began)
+                return
+            attempt += 1
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), delay)
+
+    async def _attempt(
+        self, index: int, text: str, context: JobContext, receipt: str, began: float
+    ) -> float | None:
+        """The delay before another, or None once the item has its outcome."""
+        job, value = self._job, None
+        try:
+            if reason := messages.refusal_in(text):
+                raise InvalidInput(reason)
+            value = read_input(job, text)
+            self._unsent.results[index] = await self._execute(value, context, receipt)
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            request = Request(
+                job.name,
+                self._batch.go.lineage,
+                attempt=context.attempt,
+                elapsed=monotonic() - began,
+            )
+            info = replace(self._info, workflow_id=context.id)
+            failure = await ItemAttempt(job.guard, info, value, request=request).hand_over(error)
+            if (delay := retry_in(failure)) is None:
+                self._unsent.failures[index] = Failure(failure.type or "", failure.message)
+            return delay
+        if context.attempt > 1:
+            recovered(job.name, context.attempt, monotonic() - began)
+        return None
+
+    async def _execute(self, value: object, context: JobContext, receipt: str) -> str:
+        job, performer = self._job, self._performer
+        execution = Execution(job, value, context, messages.LARGEST_RESULT, performer.threads)
+        while True:
+            try:
+                result = await execution.run(performer.store_for(job), receipt, PATIENCE)
+            except (LockTimeout, PoolTimeout):  # waiting one's turn spends no retry
+                if execution.began is not None:
+                    raise
+            else:
+                return result
+
+    def _should_leave(self) -> bool:
+        waiting = self._job.guard.needs_database and self._outages and self._outages.hold()
+        if waiting or activity.is_worker_shutdown():
+            self._leaving.set()
+        return self._leaving.is_set()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_EVERY)
+            self._should_leave()
+            activity.heartbeat(list(self._reported))
+
+    async def _report(self) -> bool:
+        """Put the new outcomes in the shard's history. False if Temporal could not be reached."""
+        unsent, info = self._unsent, self._info
+        shard = activity.client().get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
+        )
+        while unsent.results or unsent.failures or (self._not_begun == 0) > self._told_all_begun:
+            report, size = Report({}, dict(unsent.failures), self._not_begun == 0), 0
+            for index, result in unsent.results.items():
+                report.results[index] = result
+                if (size := size + len(result)) > LARGEST_REPORT:
+                    break
+            try:
+                await shard.signal(messages.REPORT, wire.pack(report))
+            except RPCError:
+                return False
+            self._told_all_begun = report.all_begun
+            for index in (*report.results, *report.failures):
+                self._reported.add(index)
+                unsent.results.pop(index, None)
+                unsent.failures.pop(index, None)
+            activity.heartbeat(list(self._reported))
+        return True

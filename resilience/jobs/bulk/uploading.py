@@ -1,0 +1,149 @@
+"""Starts a map. Nothing runs until every item is stored."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any
+
+from temporalio.service import RPCError
+
+from resilience.codec import MASKED_SECRET, codec_for
+from resilience.errors import InvalidInput, JobConflict
+from resilience.jobs import history, wire
+from resilience.jobs.backend import Backend, is_not_found
+from resilience.jobs.bulk import messages
+from resilience.jobs.bulk.messages import Item, Manifest
+from resilience.jobs.bulk.shards import ASLEEP_FOR, shard_id, stop
+from resilience.jobs.persistence import persist
+from resilience.jobs.submission import Submission, Target
+from resilience.jobs.wire import Lineage
+
+FEWEST_ITEMS = 8
+LARGEST_SHARD = 2**19
+AT_ONCE = 8
+
+
+async def numbered(
+    target: Target, items: Iterable[Any] | AsyncIterable[Any]
+) -> AsyncIterator[Item]:
+    """Each item as JSON. The worker validates it."""
+
+    def encode(item: object) -> str:
+        try:
+            text = target.input.dump(item).decode()
+            return target.input.encode(item)[0] if MASKED_SECRET in text else text
+        except ValueError:
+            return messages.refused(f"a {type(item).__name__} can't be sent as JSON")
+
+    refuse_scalars(items)
+    index = 0
+    async for item in items if isinstance(items, AsyncIterable) else each(items):
+        yield index, encode(item)
+        index += 1
+
+
+def refuse_scalars(items: object) -> None:
+    if isinstance(items, str | bytes | dict):
+        raise TypeError(f"items should be a list or an iterator, not a {type(items).__name__}")
+
+
+async def each(items: Iterable[Any]) -> AsyncIterator[Any]:
+    for item in items:
+        yield item
+
+
+async def start_map(
+    backend: Backend,
+    job: str,
+    id: str,
+    items: AsyncIterable[Item],
+    parallelism: int,
+    lineage: Lineage | None = None,
+) -> None:
+    if not 1 <= parallelism <= 200:
+        raise InvalidInput("parallelism should be from 1 to 200")
+    existing = await persist("run", lambda: manifest_of(backend, id))
+    prefix, digest, count, total = f"{id}/{uuid.uuid4().hex[:8]}", blake2b(digest_size=16), 0, 0
+    uploads: list[asyncio.Task[None]] = []
+    try:
+        async for shard in _shards(items):
+            text = messages.join(shard)
+            digest.update(text.encode())
+            if existing is None:
+                stored = Submission(
+                    Target.of(messages.SHARD), shard_id(prefix, count), text, ASLEEP_FOR
+                )
+                uploads.append(asyncio.create_task(_start(backend, stored)))
+                if len(uploads) >= AT_ONCE:
+                    await uploads.pop(0)
+            count, total = count + 1, total + len(shard)
+        await asyncio.gather(*uploads)
+    except Exception:
+        await asyncio.gather(*uploads, return_exceptions=True)
+        await _take_back(backend, prefix, 0 if existing else count)
+        raise
+    ours = Manifest(
+        job,
+        lineage or Lineage(id, time.time()),
+        prefix,
+        count,
+        total,
+        digest.hexdigest(),
+        parallelism,
+    )
+    if existing is None:
+        try:
+            return await _start(
+                backend, Submission(Target.of(messages.MAP), id, wire.text(wire.pack(ours)))
+            )
+        except JobConflict:  # somebody used the id while we stored our items
+            await _take_back(backend, prefix, count)
+            existing = await persist("run", lambda: manifest_of(backend, id))
+    if existing is None or (existing.job, existing.digest) != (job, ours.digest):
+        raise JobConflict(f"the id {id} belongs to a map of another job or of other items")
+    return None
+
+
+async def manifest_of(backend: Backend, id: str) -> Manifest | None:
+    try:
+        name, input = await history.started_with(await backend.temporal(), id)
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        return None
+    if name != messages.MAP or input is None:
+        raise JobConflict(f"the id {id} belongs to a job that is not a map")
+    manifest: Manifest = codec_for(Manifest).decode(input)
+    return manifest
+
+
+async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
+    """The first are small, so that a short map spreads over the workers too."""
+    shard: list[Item] = []
+    size = sent = 0
+    async for index, text in items:
+        if (length := len(text) if text.isascii() else len(text.encode())) > wire.LARGEST_JSON:
+            text = messages.refused(
+                f"the input is {length:,} bytes, and the limit is {wire.LARGEST_JSON:,}"
+            )
+        shard.append((index, text))
+        size += length
+        if size >= LARGEST_SHARD or len(shard) >= min(
+            max(sent // 2, FEWEST_ITEMS), messages.MOST_ITEMS
+        ):
+            yield shard
+            shard, size, sent = [], 0, sent + len(shard)
+    if shard:
+        yield shard
+
+
+async def _start(backend: Backend, submission: Submission) -> None:
+    await persist("run", lambda: backend.start(submission))
+
+
+async def _take_back(backend: Backend, prefix: str, count: int) -> None:
+    with suppress(RPCError, RuntimeError):  # otherwise they end by themselves, having run nothing
+        await stop(await backend.temporal(), prefix, range(count), gently=False)
