@@ -30,5 +30,5 @@ bench: .venv-bench/ready
 # The peers stay out of our own environment.
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q -e '.[local]' -r benchmarks/requirements.txt
+	.venv-bench/bin/pip install -q -e '.[api,local]' -r benchmarks/requirements.txt
 	touch $@

@@ -1,4 +1,4 @@
-"""Run every benchmark, or those named (`jobs`, or some cases: `jobs,bulk,latency`), each in a process of its own."""
+"""Run every benchmark, or those named: `jobs`, or some of its cases, as `jobs,bulk,latency`."""
 
 import subprocess
 import sys

@@ -76,7 +76,7 @@ def race(title, units, measure, contenders, rounds=ROUNDS, **options):
 RATE = ["a second", "ms of CPU each, all processes"]
 QUEUES = ["dbos_queue", "procrastinate_queue"]
 CASES = {
-    "bulk": lambda: race("10,000 items in bulk", RATE, bulk, ["our_job", *QUEUES]),
+    "bulk": lambda: race("10,000 items in bulk", RATE, bulk, ["our_job", *QUEUES], rounds=2),
     "latency": lambda: race(
         "One job at a time", ["ms, p50"], p50, ["our_job", "temporal", *QUEUES]
     ),

@@ -39,6 +39,10 @@ async def serve(activities, plugins=(), client=None):
         workflows=[OneActivity],
         activities=activities,
         max_concurrent_activities=SLOTS,
+        # As many polls as our plugin sets up for jobs.
+        max_concurrent_workflow_task_polls=40,
+        max_concurrent_activity_task_polls=SLOTS,
+        nonsticky_to_sticky_poll_ratio=0.75,
         workflow_runner=UnsandboxedWorkflowRunner(),
     ).run()
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
-from temporalio.worker import WorkerConfig
+from temporalio.worker import PollerBehaviorSimpleMaximum, WorkerConfig
 
 from resilience import settings
 from resilience.errors import SetupError
@@ -31,11 +31,15 @@ from resilience.telemetry import log
 from resilience.worker.lifespan import enter_lifespan
 
 DEFAULT_SLOTS = 100
-# The SDK's default and ours, in seconds. Cancellation arrives with a heartbeat's reply, and a dead
-# worker's workflows wait on its sticky queue.
-_PROMPTNESS = {
-    "max_heartbeat_throttle_interval": (60, 2),
-    "sticky_queue_schedule_to_start_timeout": (10, 3),
+# For a worker with jobs: the SDK's default, and what we put in its place.
+_TUNING: dict[str, tuple[object, object]] = {
+    # Cancellation arrives with a heartbeat's reply.
+    "max_heartbeat_throttle_interval": (timedelta(seconds=60), timedelta(seconds=2)),
+    # A dead worker's workflows wait this long for it.
+    "sticky_queue_schedule_to_start_timeout": (timedelta(seconds=10), timedelta(seconds=3)),
+    # A task that finds no poll waiting is written to the server's store, and read back.
+    "workflow_task_poller_behavior": (None, PollerBehaviorSimpleMaximum(40)),
+    "nonsticky_to_sticky_poll_ratio": (0.2, 0.75),
 }
 
 
@@ -68,9 +72,9 @@ class Hosting:
         activities: list[Any] = [performer.begin, performer.step, batches.run, wake, dismiss]
         config["workflows"] = [*config.get("workflows", ()), *workflows]
         config["activities"] = [*config.get("activities", ()), *activities]
-        for option, (default, ours) in _PROMPTNESS.items():
-            if names and config.get(option) == timedelta(seconds=default):
-                config[option] = timedelta(seconds=ours)  # type: ignore[literal-required]
+        for option, (default, ours) in _TUNING.items():
+            if names and config.get(option) == default:
+                config[option] = ours  # type: ignore[literal-required]
 
     @asynccontextmanager
     async def running(self, client: Client) -> AsyncIterator[None]:

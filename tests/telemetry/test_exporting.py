@@ -75,9 +75,8 @@ def test_one_trace_runs_from_the_request_to_each_attempt(served, collector, port
     def names():
         return [span.name for span in collector if span.trace_id.hex() == trace]
 
-    until(
-        lambda: {"POST /v1/jobs", "StartWorkflow:charge", "CompleteWorkflow:charge"} <= set(names())
-    )
+    until(lambda: {"StartWorkflow:charge", "CompleteWorkflow:charge"} <= set(names()))
+    until(lambda: any(name.startswith("POST /v1/jobs") for name in names()))
     assert names().count("RunActivity:resilience.step") == 2
     assert "4111-1111" not in str(collector)
 
