@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-production lint bench
+.PHONY: demo test test-production lint docs chaos bench
 
 demo: .venv/ready
 	$(BIN)/python -m demo
@@ -18,6 +18,12 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/mkdocs build -q --strict
+
+chaos: .venv/ready
+	$(BIN)/python -m chaos $(OPTIONS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ONLY)

@@ -73,10 +73,8 @@ class Arena(AsyncExitStack):
 
     async def warm_up(self):
         async with asyncio.timeout(60):
-            while self.contender == "dbos_queue" and not self.sql(
-                "SELECT FROM pg_tables WHERE schemaname = 'dbos' AND tablename = 'queues'"
-            ):
-                await asyncio.sleep(1)
+            while self.contender == "dbos_queue" and not self.has_rows("dbos.queues"):
+                await asyncio.sleep(0.5)  # its worker is still making the tables
             for n in range(10):
                 await self.client.run(WARM_UP + n)
         self.sql("TRUNCATE rows")
@@ -98,6 +96,10 @@ class Arena(AsyncExitStack):
         with psycopg.connect(self.stack.postgres.url, autocommit=True) as connection:
             cursor = connection.execute(query)
             return [] if cursor.description is None else cursor.fetchall()
+
+    def has_rows(self, table):
+        with suppress(psycopg.errors.UndefinedTable):
+            return self.sql(f"SELECT FROM {table}")
 
     @property
     def runs(self):

@@ -63,7 +63,7 @@ class Gate:
     async def enter(self, timeout: float = inf) -> bool:
         """Take a place. False if none came free in time."""
         with self._mutex:
-            if self._free:
+            if self._free > 0:
                 self._free -= 1
                 return True
             turn = asyncio.Event() if self._is_async else threading.Event()
@@ -76,9 +76,14 @@ class Gate:
             raise
         return self._stop_waiting(turn)
 
+    def push_in(self) -> None:
+        """Take a place even if none is free."""
+        with self._mutex:
+            self._free -= 1
+
     def leave(self) -> None:
         with self._mutex:
-            if self._queue:
+            if self._queue and self._free >= 0:
                 self._queue.popleft().set()
             else:
                 self._free += 1

@@ -15,6 +15,8 @@ from resilience.testing import FaultProxy, LocalStack, instant_retries
 from tests.project import Project
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# A longer search: pytest tests/test_parsers.py tests/schedules --hypothesis-profile fuzz
+hypothesis_settings.register_profile("fuzz", max_examples=5000, deadline=1000, database=None)
 hypothesis_settings.load_profile("seeded")
 
 

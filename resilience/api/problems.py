@@ -7,10 +7,10 @@ import structlog
 from fastapi.responses import JSONResponse
 from psycopg import OperationalError
 
+from resilience.credentials import hide_secrets
 from resilience.errors import InvalidInput, JobConflict, JobNotFound, SettingsError, SetupError
 from resilience.policy.faults import is_transient
 from resilience.telemetry.failure import Redacted
-from resilience.telemetry.redaction import hide_secrets
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -46,8 +46,8 @@ def worker(
 
 def _start_local_stack(cleanup: ExitStack) -> None:
     from resilience import settings
+    from resilience.credentials import hide_secrets
     from resilience.settings.sources import LOCAL_FOLDER
-    from resilience.telemetry.redaction import hide_secrets
     from resilience.testing.stack import LocalStack
 
     stack = cleanup.enter_context(LocalStack(LOCAL_FOLDER))

@@ -37,12 +37,14 @@ async def bookmark(name: str, kind: Any = Any, *, timeout: DurationLike | None =
         finally:
             if not workflow.unsafe.is_read_only():
                 place.show(waiting=False)
+    place.passed = True
     return place.value
 
 
 class _Bookmark:
     def __init__(self, name: str, kind: Any) -> None:
         self.value: Any = None
+        self.passed = False
         self._name = name
         self._codec = codec_for(kind)
         self._taken: Resumption | None = None
@@ -74,7 +76,9 @@ class _Bookmark:
         try:
             offer = wire.unpack(Resumption, message)
             # A delayed payload counts as arriving when it is due.
-            if self._taken is None or (not self.is_due() and offer.at < self._taken.at):
+            if self._taken is None or (
+                self._taken.delayed and not self.passed and offer.at < self._taken.at
+            ):
                 self.value = wire.decode(self._codec, offer.payload, f"a payload for {self._name}")
                 self._taken = offer
         except ValueError as error:

@@ -30,7 +30,7 @@ class Scheduled:
     name: str
     run: str
     parameters: Mapping[str, Any]
-    is_superseded: Callable[[datetime], bool]
+    is_superseded: Callable[[datetime, float], bool]
 
 
 class Catalog:
@@ -77,14 +77,19 @@ class Catalog:
 
     def plan(self, request: Request) -> Plan:
         lineage, name = request.lineage, request.name
-        if lineage.schedule and not lineage.retries and lineage.attempt == 1:
+        if lineage.schedule:
             schedule = self.schedules.get(lineage.schedule)
             if schedule is None:
                 raise UndeclaredSchedule(
                     f"no worker declares the schedule {lineage.schedule} any more, so nothing ran; "
                     "`resilience schedules sync --prune` deletes it"
                 )
-            if lineage.scheduled_at and schedule.is_superseded(lineage.scheduled_at):
+            is_fresh = not lineage.retries and lineage.attempt == 1
+            if (
+                is_fresh
+                and lineage.scheduled_at
+                and schedule.is_superseded(lineage.scheduled_at, lineage.began)
+            ):
                 return Plan(superseded=True)
         if name == wire.SCHEDULED_WORKFLOW:
             return Plan(workflow=self.schedules[lineage.schedule or ""].run)
@@ -106,7 +111,8 @@ class Catalog:
         assert request.step
         is_unit = request.name != request.step.job
         known_step = not is_unit or (request.name, request.step.id) in self._step_parameters
-        return request.step.job in self.jobs and known_step
+        known_schedule = not request.lineage.schedule or self.schedule_of(request) is not None
+        return request.step.job in self.jobs and known_step and known_schedule
 
     def schedule_of(self, request: Request) -> Scheduled | None:
         return self.schedules.get(request.lineage.schedule or "")

@@ -126,7 +126,7 @@ class Jobs:
         else:
             await self._prepare_table()
             await self._backend.enqueue(submission, connection)
-        return JobHandle(self, submission.id, submission.target)
+        return JobHandle(self, submission.id, submission.target, enqueued=True)
 
     async def _prepare_table(self) -> None:
         await self._backend.table.prepare()
@@ -174,8 +174,11 @@ class Jobs:
 
 
 class JobHandle(Generic[T]):
-    def __init__(self, jobs: Jobs, id: str, target: Target | None) -> None:
+    def __init__(
+        self, jobs: Jobs, id: str, target: Target | None, *, enqueued: bool = False
+    ) -> None:
         self.id = id
+        self._enqueued = enqueued
         self._jobs = jobs
         self._target = target
 
@@ -183,7 +186,9 @@ class JobHandle(Generic[T]):
         """Wait for the job, and return its result or raise `JobFailed`. A timeout leaves it running."""
         target = self._target
         async with asyncio.timeout(None if timeout is None else seconds(timeout)):
-            json = await self._jobs._outcomes.wait(self.id, target.name if target else None)
+            json = await self._jobs._outcomes.wait(
+                self.id, target.name if target else None, enqueued=self._enqueued
+            )
         result: T = (target.result if target else codec_for(Any)).decode(json)
         return result
 

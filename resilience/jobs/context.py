@@ -8,9 +8,9 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
+from resilience.credentials import hide_secrets
 from resilience.jobs.status import Progress
 from resilience.telemetry import log
-from resilience.telemetry.redaction import hide_secrets
 
 
 @dataclass

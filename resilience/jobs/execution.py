@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 
 from psycopg import Error
 
+from resilience.errors import Permanent
 from resilience.jobs import wire
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.policy.durations import spell
+from resilience.policy.faults import is_cancellation
 from resilience.postgres.session import Session
 from resilience.postgres.store import Store
 from resilience.twins import interrupt, run_blocking
@@ -86,7 +88,15 @@ class Execution:
             arguments["context"] = context
         self.began = monotonic()
         self.on_begin()
-        result = await self._call_async(arguments) if job.is_async else self._call_sync(arguments)
+        try:
+            result = (
+                await self._call_async(arguments) if job.is_async else self._call_sync(arguments)
+            )
+        except BaseException as error:
+            if context.cancelled or not is_cancellation(error) or isinstance(error, GeneratorExit):
+                raise
+            # Temporal would take it for a shutdown, and run the body again without end.
+            raise Permanent(f"the body raised {type(error).__name__}, unasked") from error
         return wire.encode(job.result, result, "the result", self._largest_result)
 
     async def _call_async(self, arguments: dict[str, Any]) -> Any:
@@ -94,7 +104,8 @@ class Execution:
             async with asyncio.timeout(self._job.timeout) as limit:
                 return await self._job.function(**arguments)
         except asyncio.CancelledError:
-            self._context.cancellation.set()
+            if (task := asyncio.current_task()) and task.cancelling():
+                self._context.cancellation.set()
             raise
         except TimeoutError:
             if not limit.expired():

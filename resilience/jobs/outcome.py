@@ -7,7 +7,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError, TerminatedError
 from temporalio.service import RPCError
 
-from resilience.errors import JobCancelled, JobFailed, JobStalled
+from resilience.errors import JobCancelled, JobConflict, JobFailed, JobStalled
 from resilience.jobs import history, wire
 from resilience.jobs.backend import Backend, is_not_found
 from resilience.jobs.status import JobState
@@ -23,20 +23,28 @@ class Outcomes:
         self._working: set[str] = set()
         """Names that a worker has been seen to know, which are unlikely to stall."""
 
-    async def wait(self, id: str, name: str | None) -> str:
+    async def wait(self, id: str, name: str | None, *, enqueued: bool) -> str:
         """The result as JSON, or `JobFailed`."""
         pause = 0.02
         while True:
             try:
-                if (result := await self._from_temporal(id, name)) is None:
-                    result = await self._from_table(id)
-                if result is not None:
-                    return result
+                enqueued = enqueued and await self._is_in_outbox(id)
+                if not enqueued:
+                    result = await self._from_temporal(id, name) or await self._from_table(id)
+                    if result is not None:
+                        return result
             except Exception as error:
                 if not is_transient(error):
                     raise
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, 1)
+
+    async def _is_in_outbox(self, id: str) -> bool:
+        """Until the row has left it, a job with this id in Temporal may be somebody else's."""
+        row = await self._backend.row(id)
+        if row and row["error_type"] == "JobConflict":
+            raise JobConflict(row["error_message"])
+        return row is not None and row["state"] == JobState.CREATED
 
     async def _from_temporal(self, id: str, name: str | None) -> str | None:
         handle = (await self._backend.temporal()).get_workflow_handle(id, result_type=RawValue)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 from hashlib import blake2b
 from typing import Any
 
@@ -17,13 +18,13 @@ from resilience.codec import codec_for
 from resilience.errors import JobError, LockTimeout, SetupError
 from resilience.jobs import wire
 from resilience.jobs.attempt import JobAttempt
+from resilience.jobs.calling import retry_in
 from resilience.jobs.catalog import Catalog
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.execution import Execution
 from resilience.jobs.pulse import ASKED_TO, pulsing
 from resilience.jobs.wire import Lineage, Plan, Request
-from resilience.jobs.workflow import retry_in
 from resilience.postgres.pool import PoolTimeout
 from resilience.postgres.store import Store
 from resilience.retry.waiting_room import Calendar, rooms
@@ -31,6 +32,7 @@ from resilience.telemetry.failure import Redacted
 from resilience.temporal.failures import HandedBack, as_application_error
 from resilience.twins import run_blocking
 
+LONGEST_DEPLOY = timedelta(minutes=15)
 PATIENCE = 20.0
 """How long an attempt waits for its lock before it is handed back."""
 
@@ -88,9 +90,16 @@ class Performer:
 
     def job_for(self, request: Request) -> Job:
         assert request.step
-        if not self.catalog.can_run(request):  # an older worker, in the middle of a deploy
-            raise HandedBack("UnknownJob", f"a worker has no job or step {request.step.id}", 1)
-        return self.catalog.jobs[request.step.job]
+        if self.catalog.can_run(request):
+            return self.catalog.jobs[request.step.job]
+        # It may be an older worker, in the middle of a deploy. Or the step has been removed.
+        info, problem = (
+            activity.info(),
+            f"a worker lacks the step {request.step.id}, or its schedule",
+        )
+        if info.started_time - info.scheduled_time < LONGEST_DEPLOY:
+            raise HandedBack("UnknownJob", problem, 1)
+        raise ApplicationError(problem, type="UnknownJob", non_retryable=True)
 
     def context_for(
         self, job: Job, request: Request, previous: RawValue | None = None

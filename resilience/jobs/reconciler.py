@@ -61,6 +61,7 @@ class Reconciler:
             with tracing.continuing(row["trace"]):
                 await self._backend.start(job)
         except JobConflict as conflict:
+            log.error("outbox.conflict", job=row["name"], workflow_id=id)
             await self._record(id, JobState.FAILED, Failure("JobConflict", str(conflict)))
             return False
         return True

@@ -100,7 +100,9 @@ class SyncJobs:
         submission = Submission.of(job, input, id, delay)
         self._call(Jobs._prepare_table)
         run_blocking(self._jobs._backend.enqueue(submission, connection))  # in the caller's thread
-        return self.handle(submission.id, submission.target)
+        return SyncJobHandle(
+            self, JobHandle(self._jobs, submission.id, submission.target, enqueued=True)
+        )
 
     def resume(self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
         self._call(lambda jobs: jobs.resume(id, bookmark, payload, delay=delay))

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from resilience import settings
+from resilience.credentials import Secret
 from resilience.settings.schedule_tables import StepTable, UnitTable, secret_source
 from resilience.settings.sources import dotenv_variable
-from resilience.telemetry.redaction import Secret
 
 
 def steps_of(unit: UnitTable) -> dict[str, StepTable]:

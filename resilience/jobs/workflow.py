@@ -9,21 +9,24 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from temporalio import workflow
-from temporalio.common import RawValue, RetryPolicy, SearchAttributeKey
-from temporalio.exceptions import ActivityError, ApplicationError, FailureError, TimeoutError
+from temporalio.common import RawValue, SearchAttributeKey
+from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError
 
 from resilience.jobs import wire
+from resilience.jobs.calling import (
+    HAND_BACKS_ONLY,
+    HEARTBEAT_TIMEOUT,
+    despite_cancellation,
+    raise_cause,
+    retry_in,
+    stop_if_cancelled,
+)
 from resilience.jobs.wire import Lineage, Plan, Request, Step
 from resilience.telemetry import jobs as telemetry
 
-HEARTBEAT_TIMEOUT = timedelta(seconds=10)
-# Temporal repeats only the attempts that were handed back unspent. The rest come here to be counted.
-HAND_BACKS_ONLY = RetryPolicy(
-    non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
-)
 UNDECLARED = "UndeclaredSchedule"
 OTHERS_ASKED = 12
 SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
@@ -74,6 +77,7 @@ class JobRun:
         info = workflow.info()
         self.name = info.workflow_type
         self.lineage = inherited_lineage()
+        self.is_unit = False
         previous = workflow.get_last_completion_result(RawValue) if self.lineage.schedule else None
         self.values = [input, previous or _NO_INPUT]
 
@@ -83,6 +87,8 @@ class JobRun:
         request = Request(
             self.name, self.lineage, may_run=is_first_task and self.lineage.attempt == 1
         )
+        if self.lineage.schedule:
+            self._remember(self.lineage)
         answer = await self._begin(request)
         if not wire.is_packed(answer):
             return answer
@@ -144,7 +150,7 @@ class JobRun:
         return result
 
     async def _run_unit(self, steps: list[Step]) -> RawValue:
-        results = {}
+        results, self.is_unit = {}, True
         self._remember(self.lineage)
         for step in steps:
             try:
@@ -171,9 +177,7 @@ class JobRun:
                 self.name, self.lineage, step, attempt, elapsed, False, largest_result
             )
             try:
-                return await attempt_as_activity(
-                    wire.STEP, request, self.values, f"{step.id}#{attempt}"
-                )
+                return await attempt_as_activity(request, self.values, f"{step.id}#{attempt}")
             except ActivityError as error:
                 stop_if_cancelled()
                 if isinstance(error.cause, TimeoutError):
@@ -188,7 +192,8 @@ class JobRun:
     async def _back_off(self, delay: float) -> None:
         self.lineage = replace(self.lineage, attempt=self.lineage.attempt + 1)
         await workflow.sleep(max(delay, 0.001))
-        if workflow.info().is_continue_as_new_suggested():
+        # Not in a unit, whose earlier steps' results would be lost.
+        if workflow.info().is_continue_as_new_suggested() and not self.is_unit:
             workflow.continue_as_new(
                 self.values[0], memo={wire.LINEAGE_MEMO: wire.pack(self.lineage)}
             )
@@ -211,12 +216,10 @@ def inherited_lineage() -> Lineage:
     )
 
 
-async def attempt_as_activity(
-    kind: str, request: Request, values: list[RawValue], id: str
-) -> RawValue:
+async def attempt_as_activity(request: Request, values: list[RawValue], id: str) -> RawValue:
     assert request.step
     result: RawValue = await workflow.execute_activity(
-        kind,
+        wire.STEP,
         args=[wire.pack(request), *values],
         result_type=RawValue,
         activity_id=id,
@@ -248,33 +251,3 @@ def delay_after_crash(step: Step, attempt: int, crashes: int) -> float:
     if delay is None:
         raise lost
     return delay
-
-
-def retry_in(error: BaseException | None) -> float | None:
-    """The delay that a failed attempt asks for, if it is to be retried."""
-    details = error.details if isinstance(error, ApplicationError) else ()
-    return float(details[0]["retry_in"]) if details else None
-
-
-def raise_cause(error: FailureError) -> NoReturn:
-    """Fail with the job's own error, rather than "activity failed"."""
-    raise (
-        error.cause
-        if isinstance(error, ActivityError) and isinstance(error.cause, FailureError)
-        else error
-    )
-
-
-def stop_if_cancelled() -> None:
-    if workflow.cancellation_reason() is not None:
-        raise asyncio.CancelledError
-
-
-async def despite_cancellation(task: "asyncio.Future[Any]") -> Any:
-    while not task.done():
-        try:
-            await workflow.wait([task])
-        except asyncio.CancelledError:
-            if workflow.cancellation_reason() is None or workflow.unsafe.is_read_only():
-                raise
-    return task.result()

@@ -48,6 +48,7 @@ class AdvisoryLock:
     def __init__(self, session: Session, key: LockKey, timeout: float, shared: bool) -> None:
         self._session = session
         self._key = key
+        self._has_savepoint = False
         self._timeout = timeout
         self._call = f"{'_shared' if shared else ''}({as_arguments(key)})"
 
@@ -85,6 +86,11 @@ class AdvisoryLock:
             taken = await self._try()
             if taken is False and self._timeout:
                 taken = await self._wait()
+            # Inside `with connection.transaction()`, the caller may recover from a failure by
+            # rolling back to a savepoint, so our release must not roll back further than this.
+            self._has_savepoint = bool(taken and session.connection._num_transactions)
+            if self._has_savepoint:
+                await session.run("SAVEPOINT resilience_lock", ANSWER_TIMEOUT)
         except BaseException:
             if doubtful:
                 session.abandon()
@@ -150,11 +156,15 @@ class AdvisoryLock:
 
     async def _unlock(self, failed: bool) -> bool:
         session, unlock = self._session, f"SELECT pg_advisory_unlock{self._call}"
+        release = "RELEASE resilience_lock;" if self._has_savepoint else ""
         if session.status == TransactionStatus.INERROR:
-            # A failed transaction takes no statement. Step out of it, then fail a new one, so that
+            # A failed transaction takes no statement. Step out of it, then fail it again, so that
             # its owner finds it as they left it and can't commit the rest of their work alone.
             deadline = monotonic() + CLEANUP_TIMEOUT
-            held = await session.ask(f"ROLLBACK; {unlock}; BEGIN", CLEANUP_TIMEOUT)
+            step_out = (
+                f"ROLLBACK TO resilience_lock; {release}" if release else "ROLLBACK AND CHAIN;"
+            )
+            held = await session.ask(step_out + unlock, CLEANUP_TIMEOUT)
             with suppress(errors.InvalidSavepointSpecification):
                 await session.run("RELEASE transaction_had_failed", deadline - monotonic())
             return held == "t"
@@ -164,4 +174,4 @@ class AdvisoryLock:
                 f"SELECT pg_try_advisory_xact_lock{self._call}"
                 f" WHERE pg_current_xact_id_if_assigned() IS NOT NULL; {unlock}"
             )
-        return await session.ask(unlock, CLEANUP_TIMEOUT) == "t"
+        return await session.ask(release + unlock, CLEANUP_TIMEOUT) == "t"

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,9 @@ from resilience.twins import Gate
 
 TURN = 2.0
 """How long a waiter keeps a connection before those who want other keys have their turn."""
+
+# Holders that each waited for a second connection could wait for one another for ever.
+_holding = ContextVar("holding", default=False)
 
 
 class Locks:
@@ -41,7 +45,8 @@ class Locks:
             session, lock = await self._acquire(key, shared, timeout, since)
             telemetry.waited(since, acquired=True)
             lease = Lease(session, key, cancel_on_loss=cancel_on_loss)
-            failure = None
+            failure, we_cancelled = None, False
+            holding = _holding.set(True)
             try:
                 try:
                     yield lease
@@ -56,6 +61,8 @@ class Locks:
                     raise lease.error() from None
                 raise
             finally:
+                with suppress(ValueError):  # it was entered in another context
+                    _holding.reset(holding)
                 await self._release(lease, lock, failure)
         finally:
             queue.leave()
@@ -72,7 +79,9 @@ class Locks:
         deadline = since + timeout
         while True:
             try:
-                session = await self._pool.take(max(deadline - monotonic(), 0))
+                session = await self._pool.take(
+                    max(deadline - monotonic(), 0), overdraw=_holding.get()
+                )
             except PoolTimeout as error:
                 raise _timed_out(key, timeout, since) from error
             try:

@@ -45,13 +45,15 @@ class Pool:
         self._gate = Gate(self._size, is_async=self._is_async)
         self._idle: deque[tuple[Session, float]] = deque()
 
-    async def take(self, timeout: float) -> Session:
-        """A live connection, which must be given back."""
+    async def take(self, timeout: float, *, overdraw: bool = False) -> Session:
+        """A live connection, which must be given back. `overdraw` goes past the size, if need be."""
         if self._closed:
             raise SetupError("the database has been closed")
         if self._pid != os.getpid():  # after a fork, the sockets are the parent's
             self._start_afresh()
-        if not await self._gate.enter(timeout):
+        if overdraw:
+            self._gate.push_in()
+        elif not await self._gate.enter(timeout):
             raise PoolTimeout(f"all {self._size} connections were in use for {spell(timeout)}")
         try:
             return await self._reuse() or await self._open()
@@ -129,5 +131,7 @@ async def commit(session: Session) -> None:
         raise errors.InFailedSqlTransaction(
             "nothing was committed: a statement failed, and its error was swallowed"
         )
+    if session.may_have_lost_work:
+        raise OperationalError("nothing was committed: the connection was lost")
     if session.has_uncommitted_work:
         await settle(session.connection.commit())

@@ -13,6 +13,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from psycopg import AsyncConnection, Connection, OperationalError, errors, pq, waiting
 from psycopg.pq import ExecStatus, TransactionStatus
@@ -27,6 +28,8 @@ CLEANUP_TIMEOUT = 1.5
 
 _TICK = 0.1
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR | select.POLLNVAL
+
+_closed_while_idle: "WeakSet[AnyConnection]" = WeakSet()
 
 
 class Session:
@@ -50,6 +53,14 @@ class Session:
         """Also true of a transaction in which one of our statements was cut short."""
         cut_short = self.status == TransactionStatus.ACTIVE and self._users_transaction
         return cut_short or self.status == TransactionStatus.INTRANS
+
+    @property
+    def may_have_lost_work(self) -> bool:
+        """Whether it has closed, for all we know with a transaction open."""
+        connection = self.connection
+        return (
+            connection.closed and not connection.autocommit and connection not in _closed_while_idle
+        )
 
     def quote(self, text: str) -> str:
         """`text` as an SQL literal."""
@@ -91,6 +102,7 @@ class Session:
             return False
 
     async def _run_in_turn(self, sql: str, deadline: float) -> list[PGresult]:
+        was_idle = self.status == TransactionStatus.IDLE
         try:
             exchange = self._exchange(sql.encode(self.encoding), deadline)
             if self.is_async:
@@ -99,6 +111,8 @@ class Session:
                 results = waiting.wait(exchange, self.pgconn.socket, _TICK)
         except BaseException:
             self.abandon(in_turn=True)
+            if was_idle:
+                _closed_while_idle.add(self.connection)
             raise
         finally:
             self.connection.lock.release()
@@ -147,6 +161,11 @@ class Session:
         with suppress(OSError, OperationalError), self._socket() as wire:
             wire.shutdown(socket.SHUT_RDWR)
 
+    def close_after_commit(self) -> None:
+        """For a commit that is known to have happened, though its reply never came."""
+        self.close()
+        _closed_while_idle.add(self.connection)
+
     def close(self) -> None:
         """Close a connection of our own. If another thread is using it, make that fail instead."""
         if self.connection.lock.locked():
@@ -162,6 +181,8 @@ class Session:
         fails as it should. `close()` won't do either: it may put the connection back in a pool.
         """
         self.cut()
+        if self.status == TransactionStatus.IDLE:
+            _closed_while_idle.add(self.connection)
         if not self.has_uncommitted_work and (in_turn or not self.connection.lock.locked()):
             self.pgconn.finish()
 

@@ -3,9 +3,10 @@
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from inspect import isawaitable
 from typing import Any
 
-from psycopg import Error, ProgrammingError
+from psycopg import AsyncConnection, Error, ProgrammingError
 
 from resilience import settings
 from resilience.codec import result_codec
@@ -79,7 +80,10 @@ class Store:
         codec = result_codec(work)
 
         async def encoded(connection: AnyConnection) -> str:
-            result = await settle(work(connection, *args, **kwargs))
+            called = work(connection, *args, **kwargs)
+            if isinstance(connection, AsyncConnection) and not isawaitable(called):
+                raise TypeError("nothing was committed: an AsyncDatabase needs `async def` work")
+            result = await settle(called)
             try:
                 return codec.encode(result)[0]
             except ValueError as error:
@@ -103,7 +107,7 @@ class Store:
             if (stored := await self.receipt(key)) is None:
                 raise
             if on is not None:
-                on.close()  # or its owner would try to commit the transaction that was cut short
+                on.close_after_commit()  # or its owner would try to commit it again
             return stored
 
     async def receipt(self, key: str) -> str | None:

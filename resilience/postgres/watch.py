@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import time
+from contextlib import suppress
 from math import inf
 
 from psycopg import Error
@@ -26,6 +27,7 @@ class Watch:
         self.url = url
         self.down_since: float | None = None
         self.up_since = -inf
+        self.made = time.monotonic()
         self.retired = False
         self._asked = self._answered = -inf
         self._probing = False
@@ -44,7 +46,8 @@ class Watch:
     def _probe_on(self) -> None:
         while True:
             began = time.monotonic()
-            self._record(run_blocking(_why_down(self.url)))
+            with suppress(Exception):  # such as a broken log stream; callers are waiting for us
+                self._record(run_blocking(_why_down(self.url)))
             with self._mutex:
                 self._answered = began
                 needed = self.down_since is not None or self._asked > began
@@ -55,14 +58,14 @@ class Watch:
 
     def _record(self, problem: str | None) -> None:
         now = time.monotonic()
-        if problem and self.down_since is None:
-            log.warning("outage.started", error=problem)
-            self.down_since = now
-        elif not problem and self.down_since is not None:
-            log.info("outage.ended", duration=round(now - self.down_since, 3))
-            metrics.outage_duration.record(now - self.down_since)
-            self.up_since, self.down_since = now, None
         metrics.outage.value = int(problem is not None)
+        if problem and self.down_since is None:
+            self.down_since = now
+            log.warning("outage.started", error=problem)
+        elif not problem and self.down_since is not None:
+            duration, self.up_since, self.down_since = now - self.down_since, now, None
+            metrics.outage_duration.record(duration)
+            log.info("outage.ended", duration=round(duration, 3))
 
 
 async def _why_down(url: str) -> str | None:

@@ -34,7 +34,8 @@ def resilient(function: Any = None, /, *, name: str | None = None, **keys: Any) 
         return type(function)(resilient(function.__func__, name=name, **keys))
     wrap = _wrap_async if is_async(function) else _wrap_sync
     guard = Guard(name, keys, getattr(function, "__name__", type(function).__name__))
-    wrapper = wrap(function, guard)
+    disguised = wrap is _wrap_sync and inspect.iscoroutinefunction(inspect.unwrap(function))
+    wrapper = wrap(_refusing_coroutines(function) if disguised else function, guard)
     guard.attach(functools.update_wrapper(wrapper, function))
     return wrapper
 
@@ -50,6 +51,18 @@ def is_async(function: object) -> bool:
             "what it has yielded; decorate the function that consumes it"
         )
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(bodies[2])
+
+
+def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain wrapper around an `async def` may run it, or return before it can fail."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if inspect.iscoroutine(result := function(*args, **kwargs)):
+            result.close()
+            raise TypeError("a plain decorator hides this `async def`; put @resilient below it")
+        return result
+
+    return checked
 
 
 def _check_settings(guard: Guard, is_activity: bool) -> bool:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Self
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, CancelledError
 
 from resilience.policy.decision import GiveUp, Retry, decide
 from resilience.policy.faults import is_cancellation, is_database_error
@@ -68,7 +68,8 @@ class ActivityAttempt:
         except Exception as error:
             if self.passes_untouched(error):
                 raise
-            failure = await self.hand_over(error)
+            # An error from the cleanup after a shutdown must not end the job for good.
+            failure = CancelledError() if activity.is_cancelled() else await self.hand_over(error)
         else:
             if self.number > 1:
                 recovered(self.guard.name, self.number, self.elapsed)
@@ -122,15 +123,18 @@ class ActivityAttempt:
         attempt, elapsed = self.number, self.elapsed
         on_database = is_database_error(error) and policy.retries(error)
         self.guard.needs_database |= on_database
-        if self.guard.needs_database and policy.max_attempts > 1 and (outages := Outages.current()):
+        # Only hand-backs take the count past the policy's, perhaps on a worker that is gone.
+        was_held = attempt > policy.max_attempts
+        concerned = (self.guard.needs_database or was_held) and policy.max_attempts > 1
+        if concerned and (outages := Outages.current()):
             if on_database:
                 await outages.look_into(error, is_async=self.is_async)
                 if outages.hold():
                     return Retry(outages.calendar.book())
             queued = self.info.started_time - self.info.current_attempt_scheduled_time
-            calm = outages.since_the_last(self.started - queued.total_seconds())
+            calm = outages.since_the_last(self.started - queued.total_seconds(), unseen=was_held)
             sat_through_it = monotonic() - elapsed < outages.watch.up_since
-            if outages.watch.down_since is None and (on_database or sat_through_it):
+            if outages.watch.down_since is None and (on_database or sat_through_it or was_held):
                 attempt = attempt_by_the_clock(policy, error, calm, at_most=attempt)
                 elapsed = min(elapsed, calm)
         return decide(policy, error, attempt, elapsed)

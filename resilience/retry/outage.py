@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Self
 
@@ -43,9 +44,13 @@ class Outages:
         if sqlstate(error) not in _CONTENTION:
             await self.watch.look(is_async=is_async)
 
-    def since_the_last(self, moment: float) -> float:
-        """How long before `moment` the last outage was over, and its last waiter due back."""
-        return max(moment - max(self.watch.up_since, self.calendar.last), 0)
+    def since_the_last(self, moment: float, *, unseen: bool) -> float:
+        """How long before `moment` the last outage was over, and its last waiter due back.
+
+        `unseen` says that there was one, though it may have ended before this process began.
+        """
+        began = self.watch.made if unseen else -inf
+        return max(moment - max(self.watch.up_since, self.calendar.last, began), 0)
 
 
 def attempt_by_the_clock(policy: Policy, error: BaseException, seconds: float, at_most: int) -> int:

@@ -51,18 +51,25 @@ class Declared:
     def id(self) -> str:
         return schedule_id(self.task_queue, self.name)
 
-    def for_its_runs(self) -> Scheduled:
-        parameters = (
-            resolved(self.table.parameters, ("schedules", self.name)) if self.table.enabled else {}
-        )
+    def for_its_runs(self) -> Scheduled | None:
+        """None if it is disabled and lacks a secret, which should not stop the worker."""
+        try:
+            parameters = resolved(self.table.parameters, ("schedules", self.name))
+        except SettingsError:
+            if self.table.enabled:
+                raise
+            return None
         return Scheduled(self.name, self.run, parameters, self._is_superseded)
 
-    def _is_superseded(self, firing: datetime) -> bool:
+    def _is_superseded(self, firing: datetime, began: float) -> bool:
         """Firings that piled up in a downtime become one. With "skip", Temporal sees to that."""
         if self.table.overlap == "skip" or isinstance(self.trigger, Custom):
             return False
         following = self.trigger.next_after(firing)
-        return following is not None and following < datetime.now(UTC)
+        if following is None or following > datetime.now(UTC):
+            return False
+        # With "queue", a firing waits behind this run only if it came after this run began.
+        return self.table.overlap == "allow" or began < following.timestamp()
 
 
 def schedule_id(task_queue: str, name: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, SecretStr
 
+from resilience.credentials import hide_secrets
 from resilience.policy.durations import Duration, spell
 from resilience.policy.policy import Policy
 from resilience.settings.layered import Settings
@@ -66,7 +67,7 @@ def _show(value: Any) -> Any:
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, str):
-        return re.sub(r"(://[^/:@\s]*:)\S*@", r"\1***@", value)
+        return hide_secrets(value)
     if isinstance(value, tuple | list):
         return [_show(item) for item in value]
     if callable(value):

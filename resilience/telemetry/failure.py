@@ -4,7 +4,8 @@ import traceback
 from dataclasses import dataclass
 from types import TracebackType
 
-from resilience.telemetry.redaction import hide_secrets, redact
+from resilience.credentials import hide_secrets
+from resilience.telemetry.redaction import redact
 
 LONGEST_CHAIN = 6
 

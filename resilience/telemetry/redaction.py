@@ -1,7 +1,7 @@
 """Takes secrets and a job's arguments out of text that is about to leave the process."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from dataclasses import fields, is_dataclass
 from datetime import date
 from decimal import Decimal
@@ -11,21 +11,10 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-HIDDEN = "***"
-LONGEST_MESSAGE = 1000
-SHORTEST_VALUE = 3
+from resilience.credentials import SHORTEST_VALUE, Span, hide_secrets
 
-_SECRET_NAME = r"pass(?:word|wd|phrase)|pwd|secret(?:[_-]?key)?|token|api[_-]?key|access[_-]?key"
-_SECRETS = [
-    (re.compile(pattern, re.IGNORECASE), rf"\1{HIDDEN}")
-    for pattern in (
-        r"(://[^\s/:@]*:)\S*(?=@)",  # a URL's password
-        r"(://)[^\s/:@]+(?=@)",  # a token in its place
-        r"(\?)(?=[\w%.\[\]-]+=)[^\s'\"]+",  # a URL's query
-        r"(\b(?:bearer|authorization['\"]?\s*[:=]\s*['\"]?\w+)\s+)[\w.~+/=-]+",
-        rf"((?:{_SECRET_NAME})['\"]?\s*[:=]\s*)(?:'[^']*'|\"[^\"]*\"|[^\s,;&]+)",
-    )
-]
+LONGEST_MESSAGE = 1000
+
 # Where PostgreSQL, SQLAlchemy and pydantic go on to quote rows, statements and inputs.
 _QUOTED_DATA = re.compile(
     r"\n(?:DETAIL:|CONTEXT:|QUERY:|LINE \d+:|\[SQL:|\[parameters:).*| \[type=\w+, input_value=[^\n]*",
@@ -33,43 +22,16 @@ _QUOTED_DATA = re.compile(
 )
 
 
-_known_secrets: set[str] = set()
-
-
-class Secret(str):
-    """A string that shows as asterisks inside a container, and is hidden wherever we log it."""
-
-    def __init__(self, _: str) -> None:
-        _known_secrets.add(str(self))
-
-    def __repr__(self) -> str:
-        return repr(HIDDEN)
-
-
-def hide_secrets(text: str) -> str:
-    """Hide what looks like a credential."""
-    for secret in sorted(_known_secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST_VALUE else text
-    for pattern, replacement in _SECRETS:
-        text = pattern.sub(replacement, text)
-    return text
-
-
 def redact(text: str, arguments: object = ()) -> str:
     """One printable line of `text`, with no credential and no value found in `arguments`."""
     text = _QUOTED_DATA.sub("", text[: 8 * LONGEST_MESSAGE])
-    spans = sorted(span for value in set(_values(arguments)) for span in _find(value, text))
-    pieces, position = [], 0
-    for start, end in spans:
-        if start >= position:
-            pieces += [text[position:start], HIDDEN]
-        position = max(position, end)
-    text = " ".join(hide_secrets("".join(pieces) + text[position:]).split())
+    spans = [span for value in set(_values(arguments)) for span in _find(value, text)]
+    text = " ".join(hide_secrets(text, spans).split())
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return text if len(text) <= LONGEST_MESSAGE else text[:LONGEST_MESSAGE] + "…"
 
 
-def _find(value: str, text: str) -> Iterator[tuple[int, int]]:
+def _find(value: str, text: str) -> Iterator[Span]:
     """Where `value` stands. A short one must stand alone; a long one may have been cut off."""
     if len(value) < SHORTEST_VALUE:
         return
@@ -102,7 +64,9 @@ def _values(arguments: object) -> Iterator[str]:
             seen[id(item)] = item
             if isinstance(item, Mapping):
                 pending += [(value, in_object) for value in list(item.values())]
-            elif isinstance(item, list | tuple | set | frozenset):
+                # A key that looks like a field's name is not data.
+                pending += [(key, in_object) for key in list(item) if not str(key).isidentifier()]
+            elif isinstance(item, MutableSequence | tuple | set | frozenset):
                 pending += [(value, in_object) for value in list(item)]
             elif is_dataclass(item):
                 pending += [(getattr(item, f.name, None), in_object) for f in fields(item)]
@@ -110,6 +74,11 @@ def _values(arguments: object) -> Iterator[str]:
                 pending += [(value, in_object) for _, value in item]
             elif hasattr(item, "get_secret_value"):
                 pending.append((item.get_secret_value(), in_object))
+            elif hasattr(item, "ListFields"):  # protobuf
+                pending += [(value, in_object) for _, value in item.ListFields()]
             elif not in_object:
                 # One level only: a client or a connection leads on to the whole program.
-                pending.append((getattr(item, "__dict__", None), True))
+                slots = (
+                    name for cls in type(item).__mro__ for name in vars(cls).get("__slots__", ())
+                )
+                pending += [(getattr(item, name, None), True) for name in ("__dict__", *slots)]

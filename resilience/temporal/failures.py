@@ -5,8 +5,8 @@ from typing import Any
 
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from resilience.credentials import hide_secrets
 from resilience.telemetry.failure import Redacted
-from resilience.telemetry.redaction import hide_secrets
 
 # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
 SHORTEST_DELAY = 0.001

@@ -51,6 +51,17 @@ class PostgresServer(Server):
         shutil.rmtree(self._home.resolve(), ignore_errors=True)
         self._home.unlink(missing_ok=True)
 
+    def follow(self, primary: "PostgresServer") -> None:
+        """Start again as a standby, from a new copy of `primary`. Both need the same password."""
+        self.erase()
+        self._make_home()
+        options = ("--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-password")
+        if self._run(
+            "pg_basebackup", f"--pgdata={self._data}", f"--dbname={primary.url}", *options
+        ).wait():
+            raise self._failure("could not copy the primary")
+        self.start()
+
     @cached_property
     def _programs(self) -> Path:
         return postgres_programs()

@@ -58,14 +58,14 @@ class Hosting:
             for name in catalog.names
         }
         workflows.pop(None, None)
-        self._schedules = declared(self._task_queue, workflows | ours)
-        catalog.schedules = {schedule.id: schedule.for_its_runs() for schedule in self._schedules}
+        self.schedules = declared(self._task_queue, workflows | ours)
+        catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
         self._performer = Performer(catalog)
 
     def register(self, config: WorkerConfig) -> None:
         """A worker with nothing of ours to run keeps polling for just what it did."""
         performer, names = self._performer, self._performer.catalog.names
-        if not (names or self._schedules or (config.get("workflows") and config.get("activities"))):
+        if not (names or self.schedules or (config.get("workflows") and config.get("activities"))):
             return
         workflows = our_workflows(names)
         batches = Batches(performer, config.get("max_concurrent_activities") or DEFAULT_SLOTS)
@@ -85,10 +85,10 @@ class Hosting:
 
             cleanup.callback(self._performer.close)
             self._performer.shared = await enter_lifespan(cleanup)
-            if self._schedules:
-                changes = await resilient(sync, name="sync_schedules")(client, self._schedules)
+            if self.schedules:
+                changes = await resilient(sync, name="sync_schedules")(client, self.schedules)
                 log.info("schedules.synced", **Counter[str](changes.values()))
-            for schedule in self._schedules:
+            for schedule in self.schedules:
                 if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
                     in_background(keep_armed(client, schedule))
             backend = cleanup.enter_context(closing(Backend(client, self._task_queue)))

@@ -12,6 +12,7 @@ from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunn
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from resilience import settings
+from resilience.errors import SetupError
 from resilience.jobs.catalog import Catalog
 from resilience.jobs.definition import Job, defined
 from resilience.retry.guard import Guard
@@ -37,6 +38,7 @@ class ResiliencePlugin(SimplePlugin):
         )
         Outages.current()
         self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
+        self._queues: dict[str, str] = {}
         self._hostings: dict[str, Hosting] = {}
         super().__init__(
             "resilience",
@@ -61,6 +63,12 @@ class ResiliencePlugin(SimplePlugin):
                 guard.policy()
         _count_slots(config)
         hosting = self._hostings[config["task_queue"]] = Hosting(self._definitions, config)
+        for schedule in hosting.schedules:
+            if self._queues.setdefault(schedule.name, schedule.task_queue) != schedule.task_queue:
+                raise SetupError(
+                    f"the schedule {schedule.name} would fire on two task queues; set [temporal] "
+                    "task_queue, and give each worker a ResiliencePlugin(jobs=[...]) of its own"
+                )
         hosting.register(config)
         return config
 

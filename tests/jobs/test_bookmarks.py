@@ -76,3 +76,11 @@ async def test_a_bookmark_times_out(jobs, worker):
     handle = await jobs.run(Approving, 0.05)
     await handle.resume("first")
     assert await handle.result() is None
+
+
+async def test_an_answer_beats_a_default_that_fell_due_before_either_was_read(jobs, worker):
+    handle = await jobs.run(Approving)
+    await handle.resume("approval", Approval(by="default"), delay="2s")
+    await handle.resume("approval", Approval(by="ann"))
+    await handle.resume("first", delay="2.5s")
+    assert await handle.result() == Approval(by="ann")

@@ -102,3 +102,11 @@ async def test_the_archive_outlives_temporal_and_is_pruned(jobs, working, client
     configure(jobs={"retention": "100ms"})
     async with working(record):
         await eventually(lambda: not states())
+
+
+async def test_an_id_that_run_has_used_is_a_conflict(jobs, working, rows, queue, logs):
+    async with working(record):
+        await (await jobs.run(record, 1, id=queue)).result()
+        with pytest.raises(JobConflict):
+            await (await jobs.enqueue(record, 2, id=queue)).result()
+    assert (rows(), len(logs.named("outbox.conflict"))) == ([1], 1)

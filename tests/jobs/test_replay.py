@@ -14,6 +14,8 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from resilience import JobFailed, ResiliencePlugin, Transient, configure, job
+from resilience.jobs.bulk.shards import shard_id
+from resilience.jobs.bulk.uploading import manifest_of
 from tests.jobs.test_bookmarks import Approving
 
 HISTORIES = Path(__file__).parent / "histories"
@@ -58,6 +60,13 @@ async def resumed(jobs):
     return handle
 
 
+async def mapped(jobs, shard):
+    handle = await jobs.map(ordinary, [0, 1, -1] * 4)
+    await handle.wait()
+    manifest = await manifest_of(jobs._backend, handle.id)
+    return jobs.handle(shard_id(manifest.prefix, 0) if shard else handle.id)
+
+
 SCENARIOS = {
     "ordinary-retries": lambda jobs: jobs.run(ordinary, 2),
     "ordinary-fails": lambda jobs: jobs.run(ordinary, -1),
@@ -65,6 +74,8 @@ SCENARIOS = {
     "quick-retries": lambda jobs: jobs.run(quick, 1),
     "unit": lambda jobs: jobs.run("unit", 1),
     "unit-fails": lambda jobs: jobs.run("unit", -1),
+    "map": lambda jobs: mapped(jobs, shard=False),
+    "shard": lambda jobs: mapped(jobs, shard=True),
     "cancelled": cancelled,
     "retried": retried,
     "resumed": resumed,

@@ -321,3 +321,14 @@ async def test_a_wrong_definition_stops_the_worker(working, define, words):
 
 
 def typed(order: Order): ...
+
+
+@every_kind
+async def test_a_cancellation_that_nobody_asked_for_is_a_failure(jobs, working, kind):
+    @job_of(kind)
+    async def stray():
+        raise asyncio.CancelledError
+
+    async with working(stray):
+        with pytest.raises(JobFailed, match="CancelledError, unasked"):
+            await (await jobs.run(stray)).result(timeout=20)

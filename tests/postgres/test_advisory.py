@@ -168,3 +168,15 @@ async def test_a_wait_that_races_the_grant_holds_nothing(url, locks, ending):
                 with suppress(LockTimeout, asyncio.CancelledError):
                     await task
                 await eventually(lambda: not locks(), timeout=5)
+
+
+@pytest.mark.parametrize("fails", [True, False])
+async def test_the_callers_savepoints_survive_the_lock(connect, rows, locks, fails):
+    connection = await connect()
+    async with entered(connection.transaction(), is_async(connection)):
+        await settle(connection.execute("INSERT INTO t VALUES (1)"))
+        with suppress(psycopg.DataError):
+            async with entered(connection.transaction(), is_async(connection)), locked(connection):
+                await settle(connection.execute("INSERT INTO t VALUES (2 / %s)", [int(not fails)]))
+        assert locks() == (not fails)
+    assert (rows(), locks()) == ([1] if fails else [1, 2], 0)

@@ -6,11 +6,11 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
 
-from resilience import Database, SettingsError, configure, is_transient
+from resilience import Database, SettingsError, advisory_lock, configure, is_transient
 from resilience.postgres import pool
 from resilience.postgres.connecting import parameters
 from resilience.twins import settle
-from tests.postgres.twins import value
+from tests.postgres.twins import entered, value
 
 
 async def test_a_block_commits_or_rolls_back(database, sql):
@@ -119,3 +119,19 @@ def test_a_forked_child_opens_its_own_connections(url):
         assert os.waitpid(child, 0)[1] == 0
         with db.connection() as connection:
             assert connection.execute("SELECT pg_backend_pid()").fetchone() == (parents,)
+
+
+async def test_a_swallowed_disconnection_is_not_taken_for_a_commit(database, kill):
+    with pytest.raises(psycopg.OperationalError, match="nothing was committed"):
+        async with database().connection() as connection:
+            await settle(connection.execute("CREATE TABLE t ()"))
+            kill(connection)
+            with pytest.raises(psycopg.OperationalError):
+                await value(connection, "SELECT 1")
+
+
+async def test_a_failed_release_with_nothing_to_commit_fails_no_block(database, kill):
+    db = database()
+    async with db.connection() as connection, entered(advisory_lock(connection, 1), db.is_async):
+        kill(connection)
+    assert connection.closed

@@ -117,3 +117,9 @@ def test_threads_take_turns(url, sql):
     with Database(url, pool_size=1) as a, Database(url) as b, ThreadPoolExecutor(12) as threads:
         list(threads.map(add, [a, b] * 30))
     assert sql("TABLE t") == [(60,)]
+
+
+async def test_a_holder_can_take_a_second_key_from_a_full_pool(database, locks):
+    db = database(pool_size=1)
+    async with db.lock("from"), db.lock("to", timeout=5):
+        assert locks() == 2

@@ -8,7 +8,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from pydantic import BaseModel, SecretStr
 
-from resilience import Database, Permanent, SetupError, configure
+from resilience import AsyncDatabase, Database, Permanent, SetupError, configure
 from resilience.postgres import schema
 from resilience.twins import settle
 from tests.waiting import eventually, until
@@ -170,3 +170,11 @@ async def test_a_role_that_may_not_run_ddl(database, url, sql, rows, queue):
     sql(f'GRANT USAGE ON SCHEMA resilience TO "{queue}"')
     sql(f'GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA resilience TO "{queue}"')
     assert await db.once("k", insert) == [RECEIPT]
+
+
+async def test_plain_work_on_an_async_database_leaves_no_receipt(url, rows):
+    async with AsyncDatabase(url) as db:
+        with pytest.raises(TypeError, match="async def"):
+            await db.once("k", lambda connection: None)
+        await db.once("k", insert)
+    assert rows() == 1

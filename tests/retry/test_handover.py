@@ -1,3 +1,4 @@
+import asyncio
 import logging
 
 import pytest
@@ -167,3 +168,22 @@ async def test_cancellation_ends_a_backoff_in_a_sync_activity(client, logs):
         await worker.start("stuck")
         await eventually(lambda: logs)
     assert [entry["event"] for entry in logs] == ["retry.scheduled", "cancelled"]
+
+
+async def test_a_failed_cleanup_at_shutdown_does_not_end_the_job(client):
+    began = asyncio.Event()
+
+    @activity.defn
+    @resilient
+    async def untidy():
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise RuntimeError
+
+    async with Calling(client, untidy) as worker:
+        handle = await worker.start("untidy")
+        await began.wait()
+    [pending] = (await handle.describe()).raw_description.pending_activities
+    assert pending.attempt == 2

@@ -1,5 +1,6 @@
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from datetime import timedelta
 
 import psycopg
@@ -7,6 +8,8 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from temporalio import activity
 from temporalio.client import WorkflowFailureError
+from temporalio.exceptions import ApplicationError
+from temporalio.testing import ActivityEnvironment
 
 from resilience import AsyncDatabase, ResiliencePlugin, Transient, configure, resilient
 from resilience.retry.waiting_room import rooms
@@ -136,3 +139,17 @@ async def test_a_worker_that_shuts_down_hands_waiters_back(client, activities):
         handle = await worker.start("pooled", timeout=3600)
         await eventually(lambda: seated(worker))
     assert await attempts(handle) == 3
+
+
+async def test_hand_backs_on_a_worker_that_is_gone_spend_no_retries(activities):
+    environment = ActivityEnvironment()
+    environment.info = replace(environment.info, activity_type="flaky", attempt=41)
+
+    @activity.defn
+    @resilient
+    async def flaky():
+        raise Transient
+
+    with pytest.raises(ApplicationError) as raised:
+        await environment.run(flaky)
+    assert not raised.value.non_retryable

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import inspect
 import os
 import signal
@@ -314,3 +315,10 @@ def test_importing_the_decorator_loads_no_client(project):
     modules = set(project.python(code).stdout.split())
     assert "stamina" in modules
     assert not {"temporalio", "psycopg", "fastapi"} & modules
+
+
+def test_an_async_function_in_a_plain_wrapper_is_refused():
+    async def body(): ...
+
+    with pytest.raises(TypeError, match="put @resilient below it"):
+        resilient(functools.wraps(body)(lambda: body()))()

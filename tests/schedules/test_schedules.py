@@ -6,8 +6,17 @@ from itertools import pairwise
 import pytest
 from temporalio import workflow
 from temporalio.client import Client
+from temporalio.worker import Worker
 
-from resilience import SettingsError, configure, job, schedule, settings
+from resilience import (
+    ResiliencePlugin,
+    SettingsError,
+    SetupError,
+    configure,
+    job,
+    schedule,
+    settings,
+)
 from resilience.schedules.declaration import declared
 from resilience.schedules.overview import overview
 from resilience.schedules.sync import owned, sync
@@ -47,7 +56,7 @@ async def test_runs_see_their_schedule_and_outlive_a_failure(working, tick, runs
     assert {(run.schedule, run.scheduled_at.microsecond) for run in runs} == {("s", 0)}
 
 
-@pytest.mark.parametrize("overlap", ["skip", "allow"])
+@pytest.mark.parametrize("overlap", ["skip", "queue", "allow"])
 async def test_a_downtime_becomes_one_run(working, client, queue, tick, runs, overlap):
     declare(every="1s", overlap=overlap)
     await sync(client, declared(queue, {"tick": tick}))
@@ -60,7 +69,7 @@ async def test_a_downtime_becomes_one_run(working, client, queue, tick, runs, ov
     back = datetime.now(UTC)
     async with working(tick):
         await eventually(lambda: any(run.scheduled_at > back for run in runs))
-    assert sum(run.scheduled_at < back for run in runs) <= 1
+    assert sum(run.scheduled_at < back for run in runs) in ((0, 1) if overlap == "allow" else (1,))
 
 
 async def test_a_custom_trigger_goes_from_firing_to_firing(working, tick, runs):
@@ -194,3 +203,19 @@ def test_the_commands(served):
     assert ask("preview", "0 0 9 L 2 ? 2096", "--timezone", "Asia/Tokyo") == [
         "2096-02-29T09:00:00+09:00"
     ]
+
+
+async def test_a_retry_keeps_its_schedule(jobs, working, client, queue, tick, runs):
+    declare(at="2:30", parameters={"fails_at": 1})
+    async with working(tick):
+        await eventually(lambda: state_of(jobs, "active"))
+        await client.get_schedule_handle(f"{queue}/s").trigger()
+        await (await jobs.retry((await eventually(lambda: last_run(jobs))).last_id)).result()
+    assert [(run.schedule, run.parameters) for run in runs] == [("s", {"fails_at": 1})] * 2
+
+
+async def test_one_schedule_on_two_task_queues_is_refused(client, tick):
+    plugin = ResiliencePlugin([schedule(at="2:30")(tick)])
+    Worker(client, task_queue="first", plugins=[plugin])
+    with pytest.raises(SetupError, match="two task queues"):
+        Worker(client, task_queue="second", plugins=[plugin])

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import psycopg
 import pydantic
 import pytest
+from google.protobuf.field_mask_pb2 import FieldMask
 
 from resilience.telemetry.failure import Redacted
 from resilience.telemetry.redaction import redact
@@ -53,3 +54,17 @@ def test_rows_that_postgres_quotes_are_dropped(sql):
     assert Redacted.of(raised.value).message == (
         'duplicate key value violates unique constraint "t_email_key"'
     )
+
+
+def test_hiding_an_argument_uncovers_no_secret():
+    assert redact("password=hunter2, Bearer abc123", ["password", "Bearer"]) == "***=***, *** ***"
+
+
+def test_slots_keys_and_protobuf_are_searched():
+    class Card:
+        __slots__ = ("number",)
+
+    card = Card()
+    card.number = "4111-1111"
+    arguments = [card, {"ann@example.com": 1, "paid": 2}, FieldMask(paths=["order-77"])]
+    assert redact("ann@example.com paid order-77 by 4111-1111", arguments) == "*** paid *** by ***"

@@ -15,13 +15,13 @@ from resilience.jobs import wire
 from resilience.jobs.attempt import JobAttempt
 from resilience.jobs.bulk import messages
 from resilience.jobs.bulk.messages import Batch, Report
+from resilience.jobs.calling import retry_in
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.execution import Execution
 from resilience.jobs.performer import PATIENCE, Performer, read_input, receipt_key
 from resilience.jobs.status import Failure
 from resilience.jobs.wire import Request
-from resilience.jobs.workflow import retry_in
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.pool import PoolTimeout
 from resilience.retry.outage import Outages
@@ -40,6 +40,8 @@ class Batches:
     def __init__(self, performer: Performer, slots: int) -> None:
         self.performer = performer
         self.places = Gate(slots, is_async=True)
+        self.alone = asyncio.Lock()
+        """Suspects from different shards run apart, so that a crash has one."""
 
     @activity.defn(name=messages.BATCH)
     async def run(self, packed: RawValue, items: RawValue) -> RawValue:
@@ -64,6 +66,7 @@ class ItemAttempt(JobAttempt):
 class BatchRun:
     def __init__(self, batches: Batches, job: Job, batch: Batch, reported: set[int]) -> None:
         self._performer, self._places = batches.performer, batches.places
+        self._alone = batches.alone
         self._job, self._batch, self._reported = job, batch, reported
         self._info = activity.info()
         self._outages = Outages.current() if job.guard.policy().max_attempts > 1 else None
@@ -103,9 +106,10 @@ class BatchRun:
             return
         if self._batch.one_by_one:
             for item in items:
-                await self._run_item(*item)
-                if not await self._report():
-                    self._leaving.set()
+                async with self._alone:
+                    if not (await self._report() and await self._send(Report(alone=item[0]))):
+                        self._leaving.set()
+                    await self._run_item(*item)
         else:
             async with asyncio.TaskGroup() as group:
                 for item in items:
@@ -197,19 +201,14 @@ class BatchRun:
 
     async def _report(self) -> bool:
         """Put the new outcomes in the shard's history. False if Temporal could not be reached."""
-        unsent, info = self._unsent, self._info
-        shard = activity.client().get_workflow_handle(
-            info.workflow_id or "", run_id=info.workflow_run_id
-        )
+        unsent = self._unsent
         while unsent.results or unsent.failures or (self._not_begun == 0) > self._told_all_begun:
             report, size = Report({}, dict(unsent.failures), self._not_begun == 0), 0
             for index, result in unsent.results.items():
                 report.results[index] = result
                 if (size := size + len(result)) > LARGEST_REPORT:
                     break
-            try:
-                await shard.signal(messages.REPORT, wire.pack(report))
-            except RPCError:
+            if not await self._send(report):
                 return False
             self._told_all_begun = report.all_begun
             for index in (*report.results, *report.failures):
@@ -217,4 +216,15 @@ class BatchRun:
                 unsent.results.pop(index, None)
                 unsent.failures.pop(index, None)
             activity.heartbeat(list(self._reported))
+        return True
+
+    async def _send(self, report: Report) -> bool:
+        info = self._info
+        shard = activity.client().get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
+        )
+        try:
+            await shard.signal(messages.REPORT, wire.pack(report))
+        except RPCError:
+            return False
         return True

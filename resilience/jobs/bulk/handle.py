@@ -89,8 +89,10 @@ class MapHandle(Generic[T]):
 async def retry_map(backend: Backend, id: str) -> str:
     manifest = await _manifest(backend, id)
     next_id, lineage = successor_of(id, manifest.lineage)
-    items = unfinished(await backend.temporal(), manifest)
-    await start_map(backend, manifest.job, next_id, items, manifest.parallelism, lineage)
+    client = await backend.temporal()
+    its_own = Backend(client, (await backend.record(id)).task_queue)
+    items = unfinished(client, manifest)
+    await start_map(its_own, manifest.job, next_id, items, manifest.parallelism, lineage)
     return next_id
 
 

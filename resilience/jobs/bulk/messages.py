@@ -59,6 +59,8 @@ class Report:
     failures: dict[int, Failure] = field(default_factory=dict)
     all_begun: bool = False
     """Only slow and retrying items are left, so another shard can begin."""
+    alone: int | None = None
+    """The item that is about to run by itself, and is to blame if the worker dies."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Shards:
     map_id: str
     manifest: Manifest
     numbers: list[int]
+    woken: bool
 
 
 def join(items: Iterable[Item]) -> str:

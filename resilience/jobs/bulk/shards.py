@@ -23,7 +23,7 @@ def shard_id(prefix: str, number: int) -> str:
 
 
 @activity.defn(name=messages.WAKE)
-async def wake(packed: RawValue, _: bool) -> list[int]:
+async def wake(packed: RawValue) -> list[int]:
     """Returns those that have ended. Only signal-with-start cuts a start's delay short."""
     shards = wire.unpack(Shards, packed)
     manifest = shards.manifest
@@ -50,10 +50,12 @@ async def wake(packed: RawValue, _: bool) -> list[int]:
 
 
 @activity.defn(name=messages.DISMISS)
-async def dismiss(packed: RawValue, woken: bool) -> list[int]:
+async def dismiss(packed: RawValue) -> list[int]:
     """Returns those that have ended."""
     shards = wire.unpack(Shards, packed)
-    return await stop(activity.client(), shards.manifest.prefix, shards.numbers, gently=woken)
+    return await stop(
+        activity.client(), shards.manifest.prefix, shards.numbers, gently=shards.woken
+    )
 
 
 async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:

@@ -22,7 +22,8 @@ from resilience.jobs.submission import Submission, Target
 from resilience.jobs.wire import Lineage
 
 FEWEST_ITEMS = 8
-LARGEST_SHARD = 2**19
+LARGEST_SHARD = 500_000
+"""In bytes, unless one item is larger. Temporal warns of a payload above 512 KiB."""
 AT_ONCE = 8
 
 
@@ -129,13 +130,12 @@ async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
             text = messages.refused(
                 f"the input is {length:,} bytes, and the limit is {wire.LARGEST_JSON:,}"
             )
-        shard.append((index, text))
-        size += length
-        if size >= LARGEST_SHARD or len(shard) >= min(
-            max(sent // 2, FEWEST_ITEMS), messages.MOST_ITEMS
-        ):
+        most = min(max(sent // 2, FEWEST_ITEMS), messages.MOST_ITEMS)
+        if shard and (size + length > LARGEST_SHARD or len(shard) == most):
             yield shard
             shard, size, sent = [], 0, sent + len(shard)
+        shard.append((index, text))
+        size += length
     if shard:
         yield shard
 

@@ -14,15 +14,15 @@ from resilience.codec import codec_for
 from resilience.jobs import wire
 from resilience.jobs.bulk import messages
 from resilience.jobs.bulk.messages import Batch, Go, Manifest, MapState, Report, Shards, Tally
-from resilience.jobs.catalog import MOST_CRASHES
-from resilience.jobs.status import Failure, MapProgress
-from resilience.jobs.workflow import (
+from resilience.jobs.calling import (
     HAND_BACKS_ONLY,
     HEARTBEAT_TIMEOUT,
     despite_cancellation,
     raise_cause,
     stop_if_cancelled,
 )
+from resilience.jobs.catalog import MOST_CRASHES
+from resilience.jobs.status import Failure, MapProgress
 
 STRAGGLERS = 4
 """Shards that have only slow items left may run up to this many times the parallelism."""
@@ -60,6 +60,8 @@ class MapWorkflow:
             workflow.upsert_memo({wire.PROGRESS_MEMO: wire.pack(progress)})
             if state.woken == shards and not state.active:
                 return self._end(progress)
+            if workflow.cancellation_reason() is not None and not state.cancelled:
+                continue  # a new run would not know of it
             if workflow.info().is_continue_as_new_suggested():
                 memo = {
                     messages.STATE_MEMO: wire.pack(state),
@@ -84,10 +86,8 @@ class MapWorkflow:
         return min(parallelism - busy, STRAGGLERS * parallelism - len(active))
 
     async def _wait_for_news(self) -> None:
-        cancelled_before = workflow.cancellation_reason() is not None
         try:
-            if self.state.cancelled or not cancelled_before:
-                await workflow.wait_condition(lambda: self.news, timeout=LOOK_EVERY)
+            await workflow.wait_condition(lambda: self.news, timeout=LOOK_EVERY)
         except TimeoutError:  # somebody may have terminated a shard, which then tells us nothing
             await self._tell(
                 messages.DISMISS if self.state.cancelled else messages.WAKE,
@@ -103,8 +103,7 @@ class MapWorkflow:
             workflow.start_local_activity(
                 what,
                 args=[
-                    wire.pack(Shards(workflow.info().workflow_id, self.manifest, numbers)),
-                    woken,
+                    wire.pack(Shards(workflow.info().workflow_id, self.manifest, numbers, woken))
                 ],
                 start_to_close_timeout=timedelta(minutes=2),
             )
@@ -131,6 +130,7 @@ class ShardWorkflow:
         self.go: Go | None = None
         self.succeeded: dict[int, bool] = {}
         self.all_begun = False
+        self.alone: int | None = None
 
     @workflow.run
     async def run(self, items: RawValue) -> RawValue:
@@ -157,9 +157,9 @@ class ShardWorkflow:
 
     async def _run_items(self, go: Go, items: RawValue) -> Report:
         """After two crashes the items run one by one, so that the one to blame can be told."""
-        lost, blamed, crashes = Report(), Counter[int](), 0
-        indexes = [index for index, _ in messages.split(wire.text(items))]
-        while left := [index for index in indexes if index not in self.succeeded]:
+        lost, blamed, crashes = Report(), Counter[int | None](), 0
+        total = sum(1 for _ in messages.split(wire.text(items)))
+        while len(self.succeeded) < total:
             stop_if_cancelled()
             batch = Batch(go, list(self.succeeded), one_by_one=crashes >= 2)
             try:
@@ -170,9 +170,9 @@ class ShardWorkflow:
                 if not isinstance(error.cause, ActivityTimeout):
                     raise_cause(error)
             crashes += 1
-            suspect = next((index for index in left if index not in self.succeeded), -1)
-            blamed[suspect] += batch.one_by_one
-            if blamed[suspect] == MOST_CRASHES:
+            suspect, self.alone = self.alone, None
+            blamed[suspect] += suspect not in self.succeeded
+            if suspect is not None and blamed[suspect] == MOST_CRASHES:
                 lost.failures[suspect] = Failure(
                     "WorkerLost", f"its worker died {MOST_CRASHES} times while it ran alone"
                 )
@@ -202,6 +202,7 @@ class ShardWorkflow:
             | self.succeeded
         )
         self.all_begun |= report.all_begun
+        self.alone = self.alone if report.alone is None else report.alone
 
     async def _tell_the_map(self, *, ended: bool) -> None:
         assert self.go

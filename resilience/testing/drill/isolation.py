@@ -74,7 +74,8 @@ def fence_psycopg(url: str) -> None:
                 given.get(key) or os.environ.get(f"PG{key.upper()}")
                 for key in ("host", "hostaddr", "port")
             )
-            if "service" in given or (hostaddr or host) not in _LOOPBACK or str(asked) != port:
+            hosts = set(str(hostaddr or host).split(","))
+            if "service" in given or not hosts <= set(_LOOPBACK) or str(asked) != port:
                 raise SetupError(
                     "a drill connects only to its own PostgreSQL; "
                     "take the URL from [postgres] url or from an environment variable"

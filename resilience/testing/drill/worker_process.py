@@ -13,8 +13,8 @@ from threading import Thread
 from typing import Any
 
 from resilience import settings
+from resilience.credentials import hide_secrets
 from resilience.errors import SetupError
-from resilience.telemetry.redaction import hide_secrets
 from resilience.testing.drill.isolation import redirected_environment
 from resilience.testing.process import TetheredProcess
 
@@ -66,6 +66,12 @@ class WorkerProcess:
         if self._process:
             self._process.wait()
             self._reader.join(1)
+
+    async def stop(self) -> None:
+        """Shut it down as a deploy would."""
+        self._signal(signal.SIGTERM)
+        while self.alive:
+            await asyncio.sleep(0.02)
 
     def freeze(self) -> None:
         self._signal(signal.SIGSTOP)

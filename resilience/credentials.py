@@ -1,0 +1,51 @@
+"""Finds credentials in text."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+HIDDEN = "***"
+SHORTEST_VALUE = 3
+
+Span = tuple[int, int]
+
+_NAME = r"pass(?:word|wd|phrase)|pwd|secret(?:[_-]?key)?|token|api[_-]?key|access[_-]?key"
+_SHAPES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"://[^\s/:@]*:(\S*)@",  # a URL's password
+        r"://([^\s/:@]+)@",  # a token in its place
+        r"\?((?=[\w%.\[\]-]+=)[^\s'\"]+)",  # a URL's query
+        r"\b(?:bearer|authorization['\"]?\s*[:=]\s*['\"]?\w+)\s+([\w.~+/=-]+)",
+        rf"(?:{_NAME})['\"]?\s*[:=]\s*('[^']*'|\"[^\"]*\"|[^\s,;&]+)",
+    )
+]
+_known: set[str] = set()
+
+
+class Secret(str):
+    """A string that shows as asterisks inside a container, and is hidden wherever we log it."""
+
+    def __init__(self, _: str) -> None:
+        if len(self) >= SHORTEST_VALUE:
+            _known.add(str(self))
+
+    def __repr__(self) -> str:
+        return repr(HIDDEN)
+
+
+def hide_secrets(text: str, also: Iterable[Span] = ()) -> str:
+    """Every span is found before any is hidden, since hiding one word could disguise the next."""
+    pieces: list[str] = []
+    position = 0
+    for start, end in sorted([*also, *_credentials(text)]):
+        if start > position or not pieces:
+            pieces += [text[position:start], HIDDEN]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]
+
+
+def _credentials(text: str) -> Iterator[Span]:
+    for shape in _SHAPES:
+        yield from (match.span(1) for match in shape.finditer(text))
+    for secret in list(_known):
+        yield from (match.span() for match in re.finditer(re.escape(secret), text))

@@ -1,0 +1,61 @@
+"""Runs every example in the manual, page by page, in a fresh folder with servers in its environment.
+
+A fence with a title is written to that file. Other Python fences run in order in one process, and
+other TOML fences must be valid settings. The `$ ` lines of console fences must exit 0.
+"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.project import ROOT
+
+FENCE = re.compile(r'^```(\w+)(?: title="(.+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if "```" in page.read_text()
+]
+SERVERS = {"worker": "worker.started", "serve": "api.started"}
+RUN_PYTHON = """
+import ast, asyncio, inspect, pathlib
+source = pathlib.Path("page.txt").read_text()
+running = eval(compile(source, "page", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), globals())
+if inspect.iscoroutine(running):
+    asyncio.run(running)
+"""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_run(served, page):
+    served.environment["PATH"] = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+    python, results = [], []
+    for language, title, body in FENCE.findall(page.read_text()):
+        if title:
+            served.write(title, body)
+        elif language == "python":
+            python.append(body)
+        elif language == "toml":
+            served.write("example.toml", body)
+            results.append(shell(served, "RESILIENCE_SETTINGS=example.toml resilience config"))
+        elif language == "console":
+            results += [
+                shell(served, line) for line in re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)", body)
+            ]
+    if python:
+        served.write("page.txt", "\n".join(python))
+        results.append(served.python(RUN_PYTHON))
+    assert [f"{r.args[-1]}\n{r.stdout}\n{r.stderr}" for r in results if r and r.returncode] == []
+
+
+def shell(project, line):
+    words = shlex.split(line, comments=True)
+    if words[0] == "resilience" and words[1] in SERVERS:
+        if "--local" in words:
+            project.environment = {"PATH": project.environment["PATH"]}
+        project.start(*words[1:]).wait_for(SERVERS[words[1]])
+        return None
+    return project.run(line, command=["bash", "-c"])
