@@ -11,6 +11,7 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from resilience import Jobs, ResiliencePlugin, configure, settings
+from resilience.jobs.definition import defined
 from resilience.testing import FaultProxy, LocalStack, instant_retries
 from tests.project import Project
 
@@ -75,6 +76,7 @@ def fresh_settings(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setattr(settings, "_configured", {})
     monkeypatch.setattr(settings, "_current", None)
+    defined.clear()  # the jobs of other test modules
 
 
 class Logs(list):

@@ -24,7 +24,7 @@ from resilience.policy.durations import spell
 from resilience.policy.faults import is_transient
 from resilience.postgres.session import AnyConnection
 from resilience.telemetry import tracing
-from resilience.temporal.connection import connect_options
+from resilience.temporal.connection import connect_options, runtime
 
 READ_TIMEOUT = 3.0
 """The SDK would keep trying an absent server for longer, while the table may have the answer."""
@@ -42,7 +42,10 @@ class Backend:
         """Connects at the first call, so that `enqueue` works with Temporal down."""
         if self._client is None:
             self._client = await Client.connect(
-                **self._options, interceptors=tracing.with_temporal_tracing(), lazy=True
+                **self._options,
+                interceptors=tracing.with_temporal_tracing(),
+                runtime=runtime(),
+                lazy=True,
             )
         return self._client
 

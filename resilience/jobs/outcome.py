@@ -63,7 +63,8 @@ class Outcomes:
                 raise
             return None
         finally:
-            ending.cancel()
+            if not ending.cancel():
+                ending.exception()  # or asyncio would log one that another error got ahead of
         self._working.add(name or "")
         return result
 

@@ -1,11 +1,15 @@
 """Which Temporal to connect to, and how."""
 
+import os
 from typing import Any
 
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import Runtime, TelemetryConfig
 
 from resilience import settings
 from resilience.errors import SettingsError
+
+_runtimes: dict[int, Runtime] = {}  # by process id
 
 
 def connect_options() -> dict[str, Any]:
@@ -21,3 +25,10 @@ def connect_options() -> dict[str, Any]:
         if option not in options or key in current.temporal.model_fields_set:
             options[option] = getattr(current.temporal, key)
     return options
+
+
+def runtime() -> Runtime:
+    """The SDK's default runtime. Its threads don't survive a fork, so a child gets a new one."""
+    if (pid := os.getpid()) not in _runtimes:
+        _runtimes[pid] = Runtime(telemetry=TelemetryConfig()) if _runtimes else Runtime.default()
+    return _runtimes[pid]

@@ -1,7 +1,10 @@
+import asyncio
 import socket
 from datetime import timedelta
 
 import pytest
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
@@ -46,3 +49,17 @@ def test_a_non_retryable_application_error_is_permanent_whatever_its_cause():
     error = ApplicationError("stop", non_retryable=True)
     error.__cause__ = ConnectionError()
     assert not is_transient(error)
+
+
+async def test_a_crash_during_a_call_is_transient(client, stack, queue):
+    handle = await client.start_workflow("Nobody", id=queue, task_queue=queue)
+    request = PollActivityTaskQueueRequest(namespace="default", task_queue=TaskQueue(name=queue))
+    polling = asyncio.ensure_future(client.workflow_service.poll_activity_task_queue(request))
+    await handle.describe()
+    stack.temporal.crash()
+    try:
+        with pytest.raises(RPCError) as raised:
+            await polling
+    finally:
+        stack.temporal.start()
+    assert is_transient(raised.value), (raised.value.status, raised.value.message)

@@ -5,6 +5,10 @@ from resilience.policy.faults.reading import attribute, is_a, message
 
 _TRANSIENT_STATUSES = {"ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
 
+# The client's own words for a deadline that passed, or a connection that broke during a call.
+_VAGUE_STATUSES = {"CANCELLED", "INTERNAL", "UNKNOWN"}
+_IN_TRANSIT = ("Timeout expired", "transport error", "operation was canceled", "h2 protocol error")
+
 # Client.connect gives only the text of the Rust core's error.
 _PERMANENT_AT_CONNECT = (
     "AlertReceived",
@@ -19,9 +23,8 @@ _PERMANENT_AT_CONNECT = (
 def judge(error: BaseException) -> bool | None:
     if is_a(error, "temporalio.RPCError"):
         status = attribute(error, "status", "name")
-        # A deadline that passes on the client's side is reported as CANCELLED.
-        timed_out = status == "CANCELLED" and message(error) == "Timeout expired"
-        return timed_out or status in _TRANSIENT_STATUSES
+        in_transit = status in _VAGUE_STATUSES and message(error).startswith(_IN_TRANSIT)
+        return in_transit or status in _TRANSIENT_STATUSES
     if is_a(error, "temporalio.ApplicationError") and attribute(error, "non_retryable"):
         return False
     if type(error) is RuntimeError and (text := message(error)).startswith("Failed client connect"):
