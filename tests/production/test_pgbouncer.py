@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -10,13 +11,16 @@ import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from resilience import SetupError, advisory_lock, configure
+from resilience import Database, SetupError, SyncJobs, advisory_lock, configure
 from resilience.testing.ports import Port
+from tests.production.application import JOBS, check_it_runs
 from tests.waiting import until
+
+pytestmark = pytest.mark.timeout(120)
 
 
 @contextmanager
-def pgbouncer(url, mode):
+def pgbouncer(url, mode, size=4):
     program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
     assert program, "these tests need PgBouncer"
     server = conninfo_to_dict(url)
@@ -24,9 +28,9 @@ def pgbouncer(url, mode):
         Path(folder).chmod(0o755)
         config = Path(folder, "pgbouncer.ini")
         config.write_text(
-            f"[databases]\n{server['dbname']} = {make_conninfo(url)}\n[pgbouncer]\n"
+            f"[databases]\n{server['dbname']} = {make_conninfo(**server)}\n[pgbouncer]\n"
             f"listen_addr = 127.0.0.1\nlisten_port = {port.number}\nunix_socket_dir =\n"
-            f"auth_type = any\npool_mode = {mode}\ndefault_pool_size = 4\n"
+            f"auth_type = any\npool_mode = {mode}\ndefault_pool_size = {size}\n"
         )
         process = subprocess.Popen([program, config], user="nobody" if os.getuid() == 0 else None)
         try:
@@ -53,3 +57,57 @@ def test_a_session_pooler_can_be_vouched_for(url, sql):
     configure(postgres={"session_pooler": True})
     with pgbouncer(url, "session") as pooled, psycopg.connect(pooled) as c, advisory_lock(c, "k"):
         assert len(sql("SELECT * FROM pg_locks WHERE locktype = 'advisory'")) == 1
+
+
+def test_everything_runs_through_a_session_pooler(served, url, rows):
+    with pgbouncer(url, "session", size=30) as pooled:
+        served.environment["RESILIENCE_POSTGRES__URL"] = pooled
+        served.environment["RESILIENCE_POSTGRES__SESSION_POOLER"] = "true"
+        check_it_runs(served, rows)
+
+
+@pytest.fixture
+def pooled(served, url):
+    """Both the project and this process go through a pooler in transaction mode."""
+    with pgbouncer(url, "transaction") as pooled:
+        served.write("activities.py", JOBS)
+        served.environment["RESILIENCE_POSTGRES__URL"] = pooled
+        yield pooled
+
+
+def test_once_commits_once_among_more_clients_than_server_connections(pooled, rows):
+    def insert(connection, n: int) -> int:
+        connection.execute("INSERT INTO t VALUES (%s)", [n])
+        return n
+
+    numbers = sorted([*range(50)] * 4)
+    with Database(pooled, pool_size=12) as db, ThreadPoolExecutor(12) as threads:
+        assert list(threads.map(lambda n: db.once(f"key:{n}", insert, n), numbers)) == numbers
+    assert rows() == list(range(50))
+
+
+def test_db_jobs_and_the_outbox_run_through_a_transaction_pooler(
+    served, pooled, queue, stack, rows
+):
+    worker = served.worker()
+    configure(
+        postgres={"url": pooled}, temporal={"address": stack.temporal.address, "task_queue": queue}
+    )
+    with SyncJobs.connect() as jobs, Database() as db:
+        handles = [jobs.run("quick", n) for n in range(10)]
+        for n in range(10, 30):
+            with db.connection() as connection:
+                jobs.enqueue("charge", -n, connection=connection)
+                connection.rollback()
+                handles.append(jobs.enqueue("charge", n, connection=connection))
+        assert [handle.result("60s") for handle in handles] == rows() == list(range(30))
+    assert not worker.events("outbox.delayed")
+
+
+def test_an_exclusive_job_through_a_transaction_pooler_is_refused(served, pooled, rows):
+    served.worker()
+    refused = served.run("run", "alone", "1", "--wait")
+    assert refused.returncode != 0
+    assert "goes through a pooler" in refused.stderr
+    assert rows() == []
+    assert served.run("check").returncode != 0
