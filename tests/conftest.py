@@ -1,4 +1,5 @@
 import os
+import signal
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -16,6 +17,9 @@ from resilience.testing import FaultProxy, LocalStack, instant_retries
 from tests.project import Project
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# A shell starts a background job with SIGINT ignored, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 # A longer search: pytest tests/test_parsers.py tests/schedules --hypothesis-profile fuzz
 hypothesis_settings.register_profile("fuzz", max_examples=5000, deadline=1000, database=None)
 hypothesis_settings.load_profile("seeded")

@@ -93,7 +93,7 @@ class Backend:
         queue = job.task_queue or self.task_queue
         for row in await ask("insert", id=job.id, task_queue=queue, delay=job.delay, **columns):
             return JobStatus(job.id, job.target.name, JobState.CREATED, row["created_at"])
-        for row in await ask("get", id=job.id):
+        for row in await ask("confirm", id=job.id):
             job.check_same_as(row["name"], row["input"])
             return status_of(row)
         raise Transient("a job with this id was pruned just now")

@@ -10,6 +10,10 @@ RETURNING created_at
 -- name: get
 SELECT * FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s
 
+-- name: confirm
+-- The lock writes to the log, so the commit waits until a synchronous standby has the row too.
+SELECT * FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s FOR KEY SHARE
+
 -- name: names
 -- Hops from name to name along the index, so it is quick on any number of rows.
 WITH RECURSIVE found (name) AS (

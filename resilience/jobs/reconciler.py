@@ -29,14 +29,15 @@ class Reconciler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._table = backend.table
+        self._failing: set[object] = set()
         self._retention = settings.current().jobs.retention
 
     async def run(self) -> None:
         await asyncio.gather(
-            _repeat(self._start_some, every=0.05),
-            _repeat(self._follow_some, every=0.25),
-            _repeat(self._measure_lag, every=2),
-            _repeat(self._prune_some, every=min(self._retention, 60)),
+            self._repeat(self._start_some, every=0.05),
+            self._repeat(self._follow_some, every=0.25),
+            self._repeat(self._measure_lag, every=2),
+            self._repeat(self._prune_some, every=min(self._retention, 60)),
         )
 
     async def _start_some(self) -> bool:
@@ -106,21 +107,20 @@ class Reconciler:
     async def _prune_some(self) -> bool:
         return len(await self._table.query("prune", retention=self._retention, limit=1000)) == 1000
 
-
-async def _repeat(chore: Callable[[], Awaitable[bool]], every: float) -> None:
-    """`chore` says whether there is more to do. A run of failures is logged once."""
-    failing = False
-    while True:
-        try:
-            more, failing = await chore(), False
-        except Exception as error:
-            if not failing:
-                report = log.warning if is_transient(error) else log.error
-                shown = Redacted.of(error)
-                report("outbox.delayed", error_type=shown.type, error=shown.message)
-            more, failing = False, True
-        if not more:
-            await asyncio.sleep(max(every, 0.5) if failing else every)
+    async def _repeat(self, chore: Callable[[], Awaitable[bool]], every: float) -> None:
+        """`chore` says whether there is more to do. A run of failures is logged once."""
+        while True:
+            try:
+                more = await chore()
+                self._failing.discard(chore)
+                await asyncio.sleep(0 if more else every)
+            except Exception as error:
+                if not self._failing:
+                    report = log.warning if is_transient(error) else log.error
+                    shown = Redacted.of(error)
+                    report("outbox.delayed", error_type=shown.type, error=shown.message)
+                self._failing.add(chore)
+                await asyncio.sleep(0.5)
 
 
 def _raise_any(outcomes: Sequence[object]) -> None:

@@ -22,6 +22,9 @@ _CLAIM = (
     "SELECT resilience.claim({}, {})"
 )
 _SEAL = "CLOSE resilience_guard; SELECT resilience.seal({}, {}); COMMIT"
+# A receipt can be visible though its commit never reached a synchronous standby, and would then be
+# lost in a failover. Locking it writes to the log, so our own commit waits for the standby.
+_CONFIRM = "SELECT result FROM resilience.receipts WHERE key = {} FOR KEY SHARE"
 
 
 class CommitUnconfirmed(OperationalError):
@@ -39,6 +42,7 @@ class Receipts:
         literal = session.quote(key)
         stored = await session.ask(_CLAIM.format(literal, self._retention))
         if stored is not None:
+            await session.run(f"CLOSE resilience_guard; {_CONFIRM.format(literal)}; COMMIT")
             return stored
         methods = vars(session.connection)
         methods.update(commit=_refuse, rollback=_refuse)
@@ -55,9 +59,7 @@ class Receipts:
         return result
 
     async def look_up(self, session: Session, key: str) -> str | None:
-        return await session.ask(
-            f"SELECT result FROM resilience.receipts WHERE key = {session.quote(key)}"
-        )
+        return await session.ask(_CONFIRM.format(session.quote(key)))
 
     async def _prune(self, session: Session) -> None:
         if monotonic() >= self._next_prune:
