@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from temporalio import workflow
 
-from resilience import JobConflict, SyncJobs, Transient, configure, job
+from resilience import AsyncDatabase, JobConflict, SyncJobs, Transient, configure, job
 from resilience.jobs.status import MapProgress
 from resilience.twins import settle
 from tests.jobs.making import job_of
@@ -172,3 +172,13 @@ def test_an_item_that_kills_its_worker_fails_alone(served, rows):
     assert rows() == [0, 1, 2, 4]
     workers.terminate()
     assert workers.wait(60) == 0
+
+
+async def test_items_that_wait_for_a_lock_stall_no_other_map(jobs, working, rows, sql):
+    wait = job(name="wait", exclusive="busy")(lambda n: n)
+    async with working(wait, record, max_concurrent_activities=4), AsyncDatabase() as db:
+        async with db.lock("busy"):
+            waiting = await jobs.map(wait, range(8))
+            await eventually(lambda: sql("SELECT FROM pg_locks WHERE NOT granted"))
+            await (await jobs.map(record, range(8))).wait(timeout=15)
+        assert await waiting.wait() == MapProgress(8, 8, 0)

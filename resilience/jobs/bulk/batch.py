@@ -1,6 +1,7 @@
 """The activity that runs a shard's items."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -39,9 +40,13 @@ class Batches:
 
     def __init__(self, performer: Performer, slots: int) -> None:
         self.performer = performer
-        self.places = Gate(slots, is_async=True)
+        self._places = defaultdict[str, Gate](lambda: Gate(slots, is_async=True))
         self.alone = asyncio.Lock()
         """Suspects from different shards run apart, so that a crash has one."""
+
+    def places_for(self, job: Job) -> Gate:
+        """An exclusive job has its own, since its items wait for their lock in them."""
+        return self._places[job.name if job.lock else ""]
 
     @activity.defn(name=messages.BATCH)
     async def run(self, packed: RawValue, items: RawValue) -> RawValue:
@@ -65,7 +70,7 @@ class ItemAttempt(JobAttempt):
 
 class BatchRun:
     def __init__(self, batches: Batches, job: Job, batch: Batch, reported: set[int]) -> None:
-        self._performer, self._places = batches.performer, batches.places
+        self._performer, self._places = batches.performer, batches.places_for(job)
         self._alone = batches.alone
         self._job, self._batch, self._reported = job, batch, reported
         self._info = activity.info()
