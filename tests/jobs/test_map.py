@@ -2,11 +2,16 @@ import asyncio
 import json
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from temporalio import workflow
 
 from resilience import AsyncDatabase, JobConflict, SyncJobs, Transient, configure, job
+from resilience.codec import codec_for
+from resilience.jobs import wire
+from resilience.jobs.bulk import messages, uploading
+from resilience.jobs.bulk.shards import shard_id
 from resilience.jobs.status import MapProgress
 from resilience.twins import settle
 from tests.jobs.making import job_of
@@ -182,3 +187,33 @@ async def test_items_that_wait_for_a_lock_stall_no_other_map(jobs, working, rows
             await eventually(lambda: sql("SELECT FROM pg_locks WHERE NOT granted"))
             await (await jobs.map(record, range(8))).wait(timeout=15)
         assert await waiting.wait() == MapProgress(8, 8, 0)
+
+
+@pytest.mark.parametrize("heard", [True, False])
+async def test_shards_that_ended_before_their_map_knew_are_counted(
+    jobs, working, client, rows, monkeypatch, heard
+):
+    """As when the workflow task that woke them is lost."""
+    start = uploading._start
+
+    async def run_the_shards_first(backend, submission):
+        if submission.target.name != messages.MAP:
+            return await start(backend, submission)
+        manifest = codec_for(messages.Manifest).decode(submission.input)
+        if heard:
+            await start(backend, replace(submission, delay=2))
+        for number in range(manifest.shards):
+            go = messages.Go(submission.id, number, manifest.job, manifest.lineage)
+            shard = await client.start_workflow(
+                messages.SHARD,
+                id=shard_id(manifest.prefix, number),
+                task_queue=backend.task_queue,
+                start_signal=messages.GO,
+                start_signal_args=[wire.pack(go)],
+            )
+            await shard.result()
+        return await start(backend, submission)
+
+    monkeypatch.setattr(uploading, "_start", run_the_shards_first)
+    async with working(record):
+        assert await (await jobs.map(record, range(20))).wait(timeout=30) == MapProgress(20, 20, 0)

@@ -1,18 +1,23 @@
-"""Storing, waking and dismissing a map's shards."""
+"""Waking, dismissing and reading a map's shards."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
 
 from temporalio import activity
+from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from resilience.jobs import wire
+from resilience.codec import codec_for
+from resilience.errors import JobNotFound
+from resilience.jobs import history, wire
 from resilience.jobs.backend import is_not_found
 from resilience.jobs.bulk import messages
-from resilience.jobs.bulk.messages import Go, Shards
+from resilience.jobs.bulk.messages import Go, Report, Shards, Tally
+from resilience.policy.faults import is_transient
 
 ASLEEP_FOR = 90 * 86400.0
 """A workflow whose start is put off costs no worker any memory. This also limits a map's length."""
@@ -23,8 +28,8 @@ def shard_id(prefix: str, number: int) -> str:
 
 
 @activity.defn(name=messages.WAKE)
-async def wake(packed: RawValue) -> list[int]:
-    """Returns those that have ended. Only signal-with-start cuts a start's delay short."""
+async def wake(packed: RawValue) -> RawValue:
+    """Returns the tallies of any that have ended. Only signal-with-start cuts a delay short."""
     shards = wire.unpack(Shards, packed)
     manifest = shards.manifest
 
@@ -46,16 +51,29 @@ async def wake(packed: RawValue) -> list[int]:
         return True
 
     alive = await asyncio.gather(*map(one, shards.numbers))
-    return [number for number, is_alive in zip(shards.numbers, alive, strict=True) if not is_alive]
+    ended = [number for number, is_alive in zip(shards.numbers, alive, strict=True) if not is_alive]
+    return await _tallies(manifest.prefix, ended)
 
 
 @activity.defn(name=messages.DISMISS)
-async def dismiss(packed: RawValue) -> list[int]:
-    """Returns those that have ended."""
+async def dismiss(packed: RawValue) -> RawValue:
+    """Returns the tallies of those that were woken, and have ended."""
     shards = wire.unpack(Shards, packed)
-    return await stop(
-        activity.client(), shards.manifest.prefix, shards.numbers, gently=shards.woken
-    )
+    prefix = shards.manifest.prefix
+    ended = await stop(activity.client(), prefix, shards.numbers, gently=shards.woken)
+    return await _tallies(prefix, ended if shards.woken else [])
+
+
+async def _tallies(prefix: str, numbers: list[int]) -> RawValue:
+    """From their histories: a shard's own word may have come while the map could not hear it."""
+    tallies = []
+    for number in numbers:
+        succeeded = failed = 0
+        with suppress(JobNotFound):
+            async for report in reports_of(activity.client(), shard_id(prefix, number)):
+                succeeded, failed = succeeded + len(report.results), failed + len(report.failures)
+        tallies.append(Tally(number, succeeded, failed, ended=True))
+    return wire.raw(codec_for(list[Tally]).encode(tallies)[0])
 
 
 async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:
@@ -74,3 +92,34 @@ async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: b
                 raise
         ended.append(number)
     return ended
+
+
+async def reports_of(client: Client, id: str) -> AsyncIterator[Report]:
+    """Each item's first outcome. After a fault the history is read again from its start."""
+    seen: set[int] = set()
+    while True:
+        try:
+            async for event in client.get_workflow_handle(id).fetch_history_events(
+                wait_new_event=True
+            ):
+                signal = event.workflow_execution_signaled_event_attributes
+                payloads: Sequence[Payload] = (
+                    (signal.input.payloads if signal.signal_name == messages.REPORT else ())
+                    or event.activity_task_completed_event_attributes.result.payloads
+                    or event.workflow_execution_completed_event_attributes.result.payloads
+                )
+                for text in await history.texts(client, payloads):
+                    report: Report = codec_for(Report).decode(text)
+                    results = {i: result for i, result in report.results.items() if i not in seen}
+                    failures = {
+                        i: failure for i, failure in report.failures.items() if i not in seen
+                    }
+                    seen.update(results, failures)
+                    yield Report(results, failures)
+            return
+        except RPCError as error:
+            if is_not_found(error):
+                raise JobNotFound(f"Temporal no longer retains the shard {id}") from None
+            if not is_transient(error):
+                raise
+            await asyncio.sleep(0.5)

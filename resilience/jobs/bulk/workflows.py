@@ -38,6 +38,7 @@ class MapWorkflow:
         saved = workflow.memo_value(messages.STATE_MEMO, None, type_hint=RawValue)
         self.state = wire.unpack(MapState, saved) if saved else MapState()
         self.news = False
+        self.early: dict[int, Tally] = {}
 
     @workflow.run
     async def run(self, packed: RawValue) -> RawValue:
@@ -51,6 +52,8 @@ class MapWorkflow:
             if numbers := list(range(state.woken, min(state.woken + room, shards))):
                 state.woken += len(numbers)
                 state.active |= {} if state.cancelled else {n: Tally(n) for n in numbers}
+                for number in sorted(self.early.keys() & numbers):
+                    self._count(self.early.pop(number))
                 await self._tell(
                     messages.DISMISS if state.cancelled else messages.WAKE,
                     numbers,
@@ -73,12 +76,17 @@ class MapWorkflow:
 
     @workflow.signal(name=messages.TALLY)
     def tally(self, packed: RawValue) -> None:
-        tally, state = wire.unpack(Tally, packed), self.state
+        self._count(wire.unpack(Tally, packed))
+
+    def _count(self, tally: Tally) -> None:
+        state = self.state
         if before := state.active.pop(tally.number, None):
             state.succeeded += tally.succeeded - before.succeeded
             state.failed += tally.failed - before.failed
             state.active |= {} if tally.ended else {tally.number: tally}
             self.news = True
+        elif tally.number >= state.woken:  # it was woken by a workflow task that was then lost
+            self.early[tally.number] = tally
 
     def _room(self) -> int:
         active, parallelism = self.state.active.values(), self.manifest.parallelism
@@ -99,17 +107,18 @@ class MapWorkflow:
                 raise
 
     async def _tell(self, what: str, numbers: list[int], *, woken: bool) -> None:
-        gone: list[int] = await despite_cancellation(
+        ended: RawValue = await despite_cancellation(
             workflow.start_local_activity(
                 what,
                 args=[
                     wire.pack(Shards(workflow.info().workflow_id, self.manifest, numbers, woken))
                 ],
+                result_type=RawValue,
                 start_to_close_timeout=timedelta(minutes=2),
             )
         )
-        for number in gone:
-            self.news |= self.state.active.pop(number, None) is not None
+        for tally in codec_for(list[Tally]).decode(wire.text(ended)):
+            self._count(tally)
 
     def _end(self, progress: MapProgress) -> RawValue:
         if progress.succeeded == progress.total:
