@@ -19,7 +19,7 @@ from resilience.jobs.definition import Job
 from resilience.jobs.history import is_polled
 from resilience.policy.faults import is_transient
 from resilience.postgres import schema
-from resilience.postgres.connecting import connect
+from resilience.postgres.connecting import connect, is_read_only
 from resilience.postgres.session import Session
 from resilience.temporal.connection import connect_options
 from resilience.worker.hosting import Hosting
@@ -114,7 +114,7 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
             yield Finding(
                 "failed", "postgres", f"version {version}", f"upgrade to {OLDEST_POSTGRES} or later"
             )
-        elif await session.ask("SHOW transaction_read_only") == "on":
+        elif await is_read_only(session):
             yield Finding(
                 "failed",
                 "postgres",

@@ -114,14 +114,12 @@ class Backend:
         status = status_of(row)
         if not status.state.is_final:
             problem = (
-                await self._hold_up(row) if isinstance(absent, JobNotFound) else "Temporal is away"
+                await history.lack_of_workers(await self.temporal(), row["task_queue"])
+                if isinstance(absent, JobNotFound)
+                else "Temporal is away"
             )
             status = replace(status, problem=problem)
         return Record(status, row["task_queue"], row["result"], row["lineage"])
-
-    async def _hold_up(self, row: Row) -> str | None:
-        polled = await history.is_polled(await self.temporal(), row["task_queue"])
-        return None if polled else f"no worker polls the task queue {row['task_queue']}"
 
     async def row(self, id: str) -> Row | None:
         rows = await self.table.query("get", id=id) if self.has_table else []

@@ -107,8 +107,8 @@ async def _with_details(
         )
     if stall := await stall_of(client, handle, described):
         problem = stall.message
-    elif not await is_polled(client, described.task_queue):
-        problem = f"no worker polls the task queue {described.task_queue}"
+    else:
+        problem = await lack_of_workers(client, described.task_queue) or problem
     return replace(status, bookmarks=tuple(bookmarks), problem=problem)
 
 
@@ -131,6 +131,11 @@ async def stall_of(
         name, queue = described.workflow_type, described.task_queue
         return Failure("UnknownJob", f"the worker on {queue} has no job or workflow named {name}")
     return Failure(stall.type, f"the workflow can't go on: {stall.message}")
+
+
+async def lack_of_workers(client: Client, task_queue: str) -> str | None:
+    polled = await is_polled(client, task_queue)
+    return None if polled else f"no worker polls the task queue {task_queue}"
 
 
 async def is_polled(client: Client, task_queue: str) -> bool:

@@ -93,17 +93,13 @@ class Performer:
         if self.catalog.can_run(request):
             return self.catalog.jobs[request.step.job]
         # It may be an older worker, in the middle of a deploy. Or the step has been removed.
-        info, problem = (
-            activity.info(),
-            f"a worker lacks the step {request.step.id}, or its schedule",
-        )
+        info = activity.info()
+        problem = f"a worker lacks the step {request.step.id}, or its schedule"
         if info.started_time - info.scheduled_time < LONGEST_DEPLOY:
             raise HandedBack("UnknownJob", problem, 1)
         raise ApplicationError(problem, type="UnknownJob", non_retryable=True)
 
-    def context_for(
-        self, job: Job, request: Request, previous: RawValue | None = None
-    ) -> JobContext:
+    def context_for(self, job: Job, request: Request, previous: RawValue) -> JobContext:
         lineage = request.lineage
         last = wire.text(previous)
         try:
@@ -182,15 +178,9 @@ def refusing() -> Iterator[None]:
     """What is wrong before the body has run ends the job at once."""
     try:
         yield
-    except Exception as error:
-        shown = (
-            Redacted.of(error)
-            if isinstance(error, JobError | SetupError)
-            else Redacted(
-                type(error).__name__,
-                "the job's input or parameters could not be read",
-                error.__traceback__,
-                None,
-            )
-        )
+    except (JobError, SetupError) as error:
+        raise as_application_error(Redacted.of(error), non_retryable=True) from None
+    except Exception as error:  # a user's validator, whose message may quote the input
+        message = "the job's input or parameters could not be read"
+        shown = Redacted(type(error).__name__, message, error.__traceback__, None)
         raise as_application_error(shown, non_retryable=True) from None

@@ -65,3 +65,8 @@ async def connect(url: str, *, is_async: bool) -> Session:
     if direct != "t":  # many poolers lose a prepared statement between transactions
         session.connection.prepare_threshold = None
     return session
+
+
+async def is_read_only(session: Session) -> bool:
+    """A standby answers a ping as well as a primary does."""
+    return await session.ask("SHOW transaction_read_only", ANSWER_TIMEOUT) == "on"

@@ -4,14 +4,13 @@ import os
 import re
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from math import inf
 
 from psycopg import Error
 
 from resilience.policy.faults import is_transient
-from resilience.postgres.connecting import connect, parameters
-from resilience.postgres.session import ANSWER_TIMEOUT
+from resilience.postgres.connecting import connect, is_read_only, parameters
 from resilience.telemetry import log, metrics
 from resilience.telemetry.failure import Redacted
 from resilience.twins import pause, run_blocking
@@ -71,16 +70,12 @@ class Watch:
 async def _why_down(url: str) -> str | None:
     """None if a writable server answers, even if only to turn us away."""
     try:
-        session = await connect(url, is_async=False)
-        try:
-            read_only = await session.ask("SHOW transaction_read_only", ANSWER_TIMEOUT)
-        finally:
-            session.close()
+        with closing(await connect(url, is_async=False)) as session:
+            return "the server is read-only" if await is_read_only(session) else None
     except Error as error:
         # On a full server, the connections that pools already have still work.
         full = re.search("too many (clients|connections)|connection slots", str(error))
         return Redacted.of(error).message if is_transient(error) and not full else None
-    return "the server is read-only" if read_only == "on" else None
 
 
 _watches: dict[int, Watch] = {}  # by process id, since a thread does not survive a fork

@@ -14,7 +14,7 @@ from temporalio.worker import Worker
 
 from resilience import settings
 from resilience.errors import SetupError
-from resilience.postgres.connecting import connect
+from resilience.postgres.connecting import connect, is_read_only
 from resilience.telemetry import exporters
 from resilience.telemetry.failure import Redacted
 
@@ -74,7 +74,7 @@ class Health:
 
 async def _postgres(url: str) -> str:
     with closing(await connect(url, is_async=True)) as session:
-        return "read-only" if await session.ask("SHOW transaction_read_only") == "on" else "ok"
+        return "read-only" if await is_read_only(session) else "ok"
 
 
 async def _verdict(check: Awaitable[str]) -> str:
