@@ -17,6 +17,10 @@ class SetupError(Permanent):
     """Something that the program needs is missing or unfit, and a person has to mend it."""
 
 
+class UnreadablePayload(SetupError):
+    """Temporal holds a value in an encoding that this client has no codec or converter for."""
+
+
 class LockTimeout(Transient):
     """Somebody else held the lock for the whole timeout."""
 

@@ -52,29 +52,32 @@ def interrupt(thread: int, error: type[BaseException] | None) -> None:
 
 
 class Gate:
-    """A first-come, first-served semaphore, for threads or for tasks."""
+    """A first-come, first-served semaphore that threads and tasks can share."""
 
-    def __init__(self, places: int, *, is_async: bool) -> None:
-        self._free = places
-        self._is_async = is_async
-        self._queue: deque[asyncio.Event | threading.Event] = deque()
+    def __init__(self, places: int) -> None:
+        self.places = self._free = places
+        self._queue: deque[_Waiter] = deque()
         self._mutex = threading.Lock()
 
-    async def enter(self, timeout: float = inf) -> bool:
+    @property
+    def is_full(self) -> bool:
+        return self._free <= 0
+
+    async def enter(self, timeout: float = inf, *, is_async: bool) -> bool:
         """Take a place. False if none came free in time."""
         with self._mutex:
             if self._free > 0:
                 self._free -= 1
                 return True
-            turn = asyncio.Event() if self._is_async else threading.Event()
-            self._queue.append(turn)
+            waiter = _Waiter(is_async)
+            self._queue.append(waiter)
         try:
-            await _wait(turn, timeout)
+            await waiter.wait(timeout)
         except BaseException:
-            if self._stop_waiting(turn):
+            if self._stop_waiting(waiter):
                 self.leave()
             raise
-        return self._stop_waiting(turn)
+        return self._stop_waiting(waiter)
 
     def push_in(self) -> None:
         """Take a place even if none is free."""
@@ -83,27 +86,48 @@ class Gate:
 
     def leave(self) -> None:
         with self._mutex:
-            if self._queue and self._free >= 0:
-                self._queue.popleft().set()
-            else:
-                self._free += 1
+            while self._queue and self._free >= 0:
+                if self._queue.popleft().admit():
+                    return
+            self._free += 1
 
-    def _stop_waiting(self, turn: asyncio.Event | threading.Event) -> bool:
+    def _stop_waiting(self, waiter: "_Waiter") -> bool:
         with self._mutex:
-            if not turn.is_set():
-                self._queue.remove(turn)
-            return turn.is_set()
+            if not waiter.admitted and waiter in self._queue:
+                self._queue.remove(waiter)
+            return waiter.admitted
 
 
-async def _wait(event: asyncio.Event | threading.Event, timeout: float) -> None:
-    if isinstance(event, asyncio.Event):
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None if timeout == inf else timeout):
-                await event.wait()
-        return
-    deadline = time.monotonic() + timeout
-    while (left := deadline - time.monotonic()) > 0 and not event.wait(min(left, _SLICE)):
-        pass
+class _Waiter:
+    """A task or a thread in a gate's queue."""
+
+    def __init__(self, is_async: bool) -> None:
+        self.admitted = False
+        self._loop = asyncio.get_running_loop() if is_async else None
+        self._thread = threading.get_ident()
+        self._event = asyncio.Event() if is_async else threading.Event()
+
+    def admit(self) -> bool:
+        """Wake the waiter. False if its event loop has closed."""
+        if self._loop and self._loop.is_closed():
+            return False
+        self.admitted = True
+        if self._loop and self._thread != threading.get_ident():
+            self._loop.call_soon_threadsafe(self._event.set)
+        else:
+            self._event.set()
+        return True
+
+    async def wait(self, timeout: float) -> None:
+        event = self._event
+        if isinstance(event, asyncio.Event):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if timeout == inf else timeout):
+                    await event.wait()
+            return
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0 and not event.wait(min(left, _SLICE)):
+            pass
 
 
 class Blocking(Generic[T]):

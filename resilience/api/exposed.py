@@ -46,7 +46,8 @@ class Exposed:
     ) -> JobStatus:
         """`input` has been validated, unless there is none."""
         id = None if key is None else self._id_for(target.name, key)
-        job = Submission.of_json(target, input or target.checked(None), id, delay)
+        checked = target.checked(input) if input is None or target.lock else input
+        job = Submission.of_json(target, checked, id, delay)
         return await self._backend.enqueue(job)
 
     async def status(self, id: str) -> JobStatus:
@@ -55,7 +56,7 @@ class Exposed:
         except InvalidInput:
             raise JobNotFound from None
         if record.status.name in self.targets and record.task_queue == self._backend.task_queue:
-            return record.status
+            return record.readable_status()
         # With a server down an unknown id gives a 503, so this one has to as well.
         await self._backend.record(uuid.uuid4().hex)
         raise JobNotFound

@@ -8,7 +8,14 @@ from fastapi.responses import JSONResponse
 from psycopg import OperationalError
 
 from resilience.credentials import hide_secrets
-from resilience.errors import InvalidInput, JobConflict, JobNotFound, SettingsError, SetupError
+from resilience.errors import (
+    InvalidInput,
+    JobConflict,
+    JobNotFound,
+    SettingsError,
+    SetupError,
+    UnreadablePayload,
+)
 from resilience.policy.faults import is_transient
 from resilience.telemetry.failure import Redacted
 
@@ -43,6 +50,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem(409, str(error))
         case InvalidInput():
             return Problem(422, str(error))
+        case UnreadablePayload():
+            return Problem(500, str(error))
     failure = Redacted.of(error)
     fields = {"error_type": failure.type}
     # The message of any other error may quote the job's input.

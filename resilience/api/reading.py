@@ -1,20 +1,16 @@
 """What a request says. A refusal names the place of a wrong value, and never the value."""
 
-from typing import get_args
 from urllib.parse import quote, unquote
 
 from fastapi import Request
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_core.core_schema import ErrorType
 from starlette.requests import ClientDisconnect
 
 from resilience.api.problems import Problem
 from resilience.codec import Codec
 from resilience.errors import InvalidInput
-
-_QUOTING = {"value_error", "assertion_error", "union_tag_invalid", "bytes_invalid_encoding"}
-_DISCREET = set(get_args(ErrorType)) - _QUOTING - {"uuid_parsing"}
+from resilience.telemetry.redaction import DISCREET_ERRORS
 
 
 def segments(request: Request) -> list[str]:
@@ -77,5 +73,7 @@ async def _body(request: Request, what: str, largest: int) -> bytes:
 
 def _explain(problem: ErrorDetails) -> str:
     place = ".".join(map(str, problem["loc"]))[:200]
-    reason = problem["msg"] if problem["type"] in _DISCREET else f"refused ({problem['type']})"
+    reason = (
+        problem["msg"] if problem["type"] in DISCREET_ERRORS else f"refused ({problem['type']})"
+    )
     return f"{place}: {reason}" if place else reason

@@ -19,7 +19,7 @@ from resilience.jobs.definition import Job
 from resilience.jobs.history import is_polled
 from resilience.policy.faults import is_transient
 from resilience.postgres import schema
-from resilience.postgres.connecting import connect, is_read_only
+from resilience.postgres.connecting import Server, is_read_only
 from resilience.postgres.session import Session
 from resilience.temporal.connection import connect_options
 from resilience.worker.hosting import Hosting
@@ -108,7 +108,7 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
             "set [postgres] url",
         )
         return
-    with closing(await connect(table.url.get_secret_value(), is_async=True)) as session:
+    with closing(await Server().connect(is_async=True)) as session:
         version = session.pgconn.server_version // 10_000
         if version < OLDEST_POSTGRES:
             yield Finding(
@@ -123,7 +123,7 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
             )
         else:
             yield Finding("ok", "postgres", f"version {version}, writable")
-        if await session.ask("SELECT pg_backend_pid()") == str(session.pgconn.backend_pid):
+        if session.baseline.is_direct:
             yield Finding("ok", "pooler", "none")
         elif table.session_pooler:
             yield Finding("ok", "pooler", "in session mode, says [postgres] session_pooler")

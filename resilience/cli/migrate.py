@@ -36,10 +36,9 @@ def migrate(
 async def _apply() -> tuple[int, int]:
     """The version before, and after."""
     from resilience.postgres import schema
-    from resilience.postgres.store import Store
+    from resilience.postgres.connecting import Server
 
-    with closing(Store(None, 1, is_async=True, autocommit=True)) as store:
-        async with store.session() as session:
-            before = await schema.installed_version(session)
-            await schema.migrate(session)
-            return before, await schema.installed_version(session)
+    with closing(await Server().connect(is_async=True)) as session:
+        before = await schema.installed_version(session)
+        await schema.migrate(session)
+        return before, await schema.installed_version(session)

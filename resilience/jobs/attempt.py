@@ -7,8 +7,7 @@ from temporalio.exceptions import ApplicationError
 from resilience.jobs.wire import Request
 from resilience.policy.faults import is_cancellation
 from resilience.retry.handover import ActivityAttempt
-from resilience.telemetry.failure import Redacted
-from resilience.temporal.failures import QUIET, HandedBack, as_application_error
+from resilience.temporal.failures import QUIET, Converted, HandedBack, as_application_error
 
 
 @dataclass
@@ -26,7 +25,11 @@ class JobAttempt(ActivityAttempt):
     def passes_untouched(self, error: Exception) -> bool:
         return isinstance(error, HandedBack) or is_cancellation(error)
 
-    def retry_after(self, redacted: Redacted, delay: float) -> ApplicationError:
+    def retry_after(self, converted: Converted, delay: float) -> ApplicationError:
         return as_application_error(
-            redacted, {"retry_in": delay}, non_retryable=True, category=QUIET
+            converted.redacted,
+            {"retry_in": delay},
+            *converted.details,
+            non_retryable=True,
+            category=QUIET,
         )

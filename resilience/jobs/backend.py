@@ -5,8 +5,9 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
+from typing import Any
 
-from temporalio.client import Client
+from temporalio.client import Client, StartWorkflowInput
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
@@ -17,23 +18,32 @@ from resilience.errors import JobConflict, JobNotFound, Transient
 from resilience.jobs import history, wire
 from resilience.jobs.history import Record
 from resilience.jobs.status import JobState, JobStatus
-from resilience.jobs.submission import Submission, Target, checked_id
-from resilience.jobs.table import JobTable, Row, execute, status_of
+from resilience.jobs.submission import Submission, Target, checked_id, on_another_queue
+from resilience.jobs.table import JobTable, Row, dump_context, execute, load_context, status_of
 from resilience.jobs.wire import Lineage, Resumption
 from resilience.policy.durations import spell
 from resilience.policy.faults import is_transient
 from resilience.postgres.session import AnyConnection
 from resilience.telemetry import tracing
 from resilience.temporal.connection import connect_options, runtime
+from resilience.temporal.starting import may_start_eagerly, rehearse, with_headers
 
 READ_TIMEOUT = 3.0
 """The SDK would keep trying an absent server for longer, while the table may have the answer."""
 
 
 class Backend:
-    def __init__(self, client: Client | None = None, task_queue: str | None = None) -> None:
-        self._client = client
+    """One task queue's jobs. `pool_size` limits the connections to the table."""
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        task_queue: str | None = None,
+        pool_size: int | None = None,
+    ) -> None:
+        self._client = self._users_client = client
         self._options = {} if client else connect_options()
+        self._pool_size = pool_size
         self.namespace: str = client.namespace if client else self._options["namespace"]
         self.task_queue = task_queue or settings.current().temporal.task_queue
         self.has_table = settings.current().postgres.url is not None
@@ -51,50 +61,72 @@ class Backend:
 
     @cached_property
     def table(self) -> JobTable:
-        return JobTable(self.namespace)
+        return JobTable(self.namespace, self._pool_size)
 
     def close(self) -> None:
         if table := vars(self).pop("table", None):
             table.close()
 
-    async def start(self, job: Submission) -> None:
-        client = await self.temporal()
+    async def start(self, job: Submission, *, eagerly: bool = True) -> None:
+        client, options = await self.temporal(), self._start_options(job)
+        eager = eagerly and not job.delay and may_start_eagerly(client, options["task_queue"])
         try:
-            await client.start_workflow(
-                job.target.name,
-                args=[] if job.input is None else [wire.raw(job.input)],
-                id=job.id,
-                task_queue=job.task_queue or self.task_queue,
-                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                start_delay=timedelta(seconds=job.delay) if job.delay else None,
-                memo={wire.LINEAGE_MEMO: wire.raw(job.lineage)} if job.lineage else None,
-                request_eager_start=not job.delay,
+            await with_headers(client, job.headers).start_workflow(
+                job.target.name, **options, request_eager_start=eager
             )
         except WorkflowAlreadyStartedError:
-            name, input = await history.started_with(client, job.id)
+            first = await history.started_with(client, job.id)
         else:
             return
-        job.check_same_as(name, input)
+        job.check_same_as(first.name, first.input)
+        await self.check_same_queue(job, first.task_queue)
+
+    async def check_same_queue(self, job: Submission, task_queue: str) -> None:
+        """Raise unless `job` would start on `task_queue`, where an interceptor may send it."""
+        if task_queue != (job.task_queue or self.task_queue):
+            routed = await self._rehearse(job)
+            if routed is None or routed.task_queue != task_queue:
+                raise on_another_queue(job.id, task_queue)
+
+    def _start_options(self, job: Submission) -> dict[str, Any]:
+        return {
+            "args": [] if job.input is None else [wire.raw(job.input)],
+            "id": job.id,
+            "task_queue": job.task_queue or self.task_queue,
+            "id_reuse_policy": WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            "start_delay": timedelta(seconds=job.delay) if job.delay else None,
+            "memo": {wire.LINEAGE_MEMO: wire.raw(job.lineage)} if job.lineage else None,
+        }
+
+    async def _rehearse(self, job: Submission) -> StartWorkflowInput | None:
+        if self._users_client is None:
+            return None
+        return await rehearse(self._users_client, job.target.name, **self._start_options(job))
 
     async def enqueue(self, job: Submission, connection: AnyConnection | None = None) -> JobStatus:
-        """With a connection, `table.prepare()` must have run. With a sync one, it never suspends."""
+        """With a sync connection and no client of the user's, it never suspends."""
 
         async def ask(query: str, **parameters: object) -> list[Row]:
             if connection is None:
                 return await self.table.write(query, **parameters)
             return await execute(connection, query, namespace=self.namespace, **parameters)
 
+        if connection is not None:
+            await self.table.prepare(connection)
+        start = await self._rehearse(job)
         columns = {
             "name": job.target.name,
             "input": job.input,
             "lineage": job.lineage,
-            "trace": tracing.current(),
+            "trace": dump_context({**(start.headers if start else {}), **job.headers}),
         }
         queue = job.task_queue or self.task_queue
         for row in await ask("insert", id=job.id, task_queue=queue, delay=job.delay, **columns):
             return JobStatus(job.id, job.target.name, JobState.CREATED, row["created_at"])
         for row in await ask("confirm", id=job.id):
             job.check_same_as(row["name"], row["input"])
+            if row["task_queue"] != queue:
+                raise on_another_queue(job.id, row["task_queue"])
             return status_of(row)
         raise Transient("a job with this id was pruned just now")
 
@@ -103,23 +135,28 @@ class Backend:
         absent: Exception = JobNotFound(f"there is no job with the id {checked_id(id)}")
         try:
             async with asyncio.timeout(READ_TIMEOUT):
-                return await history.read(await self.temporal(), id)
+                record = await history.read(await self.temporal(), id)
         except (RPCError, RuntimeError, TimeoutError) as error:
             if is_transient(error):
                 absent = error
             elif not is_not_found(error):
                 raise
+        else:
+            if not record.unreadable:
+                return record
+            row = await self.row(id)  # a worker that can read the outcome may have archived it
+            return _archived(row) if row and row["state"] == record.status.state else record
         if not (row := await self.row(id)):
             raise absent
-        status = status_of(row)
-        if not status.state.is_final:
-            problem = (
-                await history.lack_of_workers(await self.temporal(), row["task_queue"])
-                if isinstance(absent, JobNotFound)
-                else "Temporal is away"
-            )
-            status = replace(status, problem=problem)
-        return Record(status, row["task_queue"], row["result"], row["lineage"])
+        record = _archived(row)
+        if record.status.state.is_final:
+            return record
+        problem = (
+            await history.lack_of_workers(await self.temporal(), row["task_queue"])
+            if isinstance(absent, JobNotFound)
+            else "Temporal is away"
+        )
+        return replace(record, status=replace(record.status, problem=problem))
 
     async def row(self, id: str) -> Row | None:
         rows = await self.table.query("get", id=id) if self.has_table else []
@@ -188,14 +225,20 @@ class Backend:
             else Lineage(id, status.created_at.timestamp())
         )
         next_id, lineage = successor_of(id, lineage)
+        client = await self.temporal()
         try:
-            _, input = await history.started_with(await self.temporal(), id)
+            first = await history.started_with(client, id)
+            input, headers = first.input, first.headers
+            lineage = replace(
+                lineage, inputs=lineage.inputs | await history.filled_inputs(client, id)
+            )
         except RPCError as error:
             if not (is_not_found(error) and (row := await self.row(id))):
                 raise
-            input = row["input"]
+            input, headers = row["input"], load_context(row["trace"])[1]
+        target = Target.of(status.name)
         return Submission(
-            Target.of(status.name), next_id, input, 0, codec.encode(lineage)[0], record.task_queue
+            target, next_id, input, 0, codec.encode(lineage), record.task_queue, headers
         )
 
     async def retry(self, id: str) -> JobStatus:
@@ -204,6 +247,15 @@ class Backend:
             return await self.enqueue(job)
         await self.start(job)
         return (await self.record(job.id)).status
+
+
+def _archived(row: Row) -> Record:
+    status = status_of(row)
+    is_lost = status.state is JobState.SUCCEEDED and row["result"] is None
+    unreadable = (
+        wire.unreadable(f"the job {status.id} succeeded, but its result") if is_lost else None
+    )
+    return Record(status, row["task_queue"], row["result"], row["lineage"], unreadable)
 
 
 def check_retryable(status: JobStatus) -> None:
@@ -223,5 +275,8 @@ def successor_of(id: str, lineage: Lineage) -> tuple[str, Lineage]:
 
 
 def is_not_found(error: BaseException) -> bool:
-    missing = isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND
-    return missing and not str(error).startswith("Namespace")
+    if not isinstance(error, RPCError):
+        return False
+    if error.status == RPCStatusCode.INVALID_ARGUMENT:  # no workflow can have such an id
+        return "WorkflowId length exceeds limit" in str(error)
+    return error.status == RPCStatusCode.NOT_FOUND and not str(error).startswith("Namespace")

@@ -8,6 +8,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 
 from resilience.codec import codec_for
+from resilience.codec.records import is_record, types_in
 from resilience.errors import InvalidInput
 from resilience.jobs import wire
 from resilience.jobs.wire import Resumption
@@ -79,7 +80,7 @@ class _Bookmark:
             if self._taken is None or (
                 self._taken.delayed and not self.passed and offer.at < self._taken.at
             ):
-                self.value = wire.decode(self._codec, offer.payload, f"a payload for {self._name}")
+                self.value = self._read(offer)
                 self._taken = offer
         except ValueError as error:
             self._refusal = (
@@ -87,3 +88,17 @@ class _Bookmark:
             )
             if self._waiting:
                 self.show(waiting=True)
+
+    def _read(self, offer: Resumption) -> Any:
+        """The sender can't know our type, so it names its own, and the check is made here."""
+        what = f"a payload for {self._name}"
+        value = wire.decode(self._codec, offer.payload, what)
+        arrived = type(value).__name__
+        if not offer.classes or arrived == (sent := offer.classes[0]):
+            return value
+        for kind in types_in(self._codec.annotation, through_fields=False):
+            if is_record(kind) and kind.__name__ == sent:
+                return wire.decode(codec_for(kind), offer.payload, what)
+        if arrived in offer.classes:
+            raise InvalidInput(f"{what} would change its type: {sent} would arrive as {arrived}")
+        return value

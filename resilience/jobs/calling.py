@@ -18,7 +18,8 @@ HAND_BACKS_ONLY = RetryPolicy(
 def retry_in(error: BaseException | None) -> float | None:
     """The delay that a failed attempt asks for, if it is to be retried."""
     details = error.details if isinstance(error, ApplicationError) else ()
-    return float(details[0]["retry_in"]) if details else None
+    asked = details[0].get("retry_in") if details and isinstance(details[0], dict) else None
+    return None if asked is None else float(asked)
 
 
 def raise_cause(error: FailureError) -> NoReturn:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from resilience import settings
 from resilience.errors import JobError, SetupError
 from resilience.jobs import wire
 from resilience.jobs.definition import NAME, Job
+from resilience.jobs.inputs import MAX_FILLED, with_generated_defaults
 from resilience.jobs.units import resolved, steps_of
 from resilience.jobs.wire import Plan, Request, Step
 from resilience.policy.values import suggest
@@ -75,7 +76,18 @@ class Catalog:
                 parameters = unit.parameters | step.parameters
                 self._step_parameters[name, id] = resolved(parameters, ("units", name))
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: Request, input: str | None) -> Plan:
+        plan = self._plan(request)
+        inputs = {
+            step.id: filled
+            for step in plan.steps
+            if step.id not in request.lineage.inputs
+            and (filled := with_generated_defaults(self.jobs[step.job], input))
+        }
+        wire.check_size("".join(inputs.values()), "the input with each step's defaults", MAX_FILLED)
+        return replace(plan, inputs=inputs) if inputs else plan
+
+    def _plan(self, request: Request) -> Plan:
         lineage, name = request.lineage, request.name
         if lineage.schedule:
             schedule = self.schedules.get(lineage.schedule)

@@ -9,17 +9,25 @@ from typing import Any, Generic, Self, TypeVar, overload
 from psycopg import AsyncConnection
 from temporalio.client import Client
 
-from resilience.codec import codec_for
+from resilience.codec import PLAIN
+from resilience.codec.records import is_record
 from resilience.jobs import wire
 from resilience.jobs.backend import Backend, check_retryable
 from resilience.jobs.bulk.handle import MapHandle, retry_map
 from resilience.jobs.bulk.messages import MAP, Item
-from resilience.jobs.bulk.uploading import numbered, start_map
+from resilience.jobs.bulk.uploading import SHARD_SUFFIX, numbered, start_map
 from resilience.jobs.listing import listed
 from resilience.jobs.outcome import Outcomes
 from resilience.jobs.persistence import persist
 from resilience.jobs.status import JobState, JobStatus
-from resilience.jobs.submission import NO_INPUT, Submission, Target, checked_id, new_id
+from resilience.jobs.submission import (
+    NO_INPUT,
+    Submission,
+    Target,
+    checked_id,
+    new_id,
+    startable_id,
+)
 from resilience.policy.durations import DurationLike, seconds
 
 T = TypeVar("T")
@@ -99,8 +107,8 @@ class Jobs:
         id: str | None,
         parallelism: int = PARALLELISM,
     ) -> MapHandle[Any]:
-        id = new_id(target.name) if id is None else checked_id(id)
-        await start_map(self._backend, target.name, id, items, parallelism)
+        id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)
+        await start_map(self._backend, target, id, items, parallelism)
         return MapHandle(self, id, target)
 
     def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
@@ -124,27 +132,25 @@ class Jobs:
         if connection is None:
             await persist("enqueue", lambda: self._backend.enqueue(submission))
         else:
-            await self._prepare_table()
             await self._backend.enqueue(submission, connection)
         return JobHandle(self, submission.id, submission.target, enqueued=True)
-
-    async def _prepare_table(self) -> None:
-        await self._backend.table.prepare()
 
     async def resume(
         self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
     ) -> None:
         """Give a workflow's bookmark its payload, now or after a durable `delay`."""
-        json = wire.encode(codec_for(Any), payload, "the payload", wire.LARGEST_PAYLOAD)
+        json = wire.encode(PLAIN, payload, "the payload", wire.LARGEST_PAYLOAD)
         wait = seconds(delay or 0)
-        offer, tries = wire.Resumption(json, time.time() + wait, wait > 0), itertools.count()
+        classes = tuple(kind.__name__ for kind in type(payload).__mro__ if is_record(kind))
+        offer = wire.Resumption(json, time.time() + wait, wait > 0, classes)
+        tries = itertools.count()
         await persist(
             "resume", lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
         )
 
     async def status(self, id: str) -> JobStatus:
-        status: JobStatus = (await persist("status", lambda: self._backend.record(id))).status
-        return status
+        """Where a job is. Raises `SetupError` if it has ended, and this client can't decode how."""
+        return (await persist("status", lambda: self._backend.record(id))).readable_status()
 
     async def cancel(self, id: str) -> None:
         """Ask a job to stop. One that has ended, or ends first, is left as it is."""
@@ -189,7 +195,7 @@ class JobHandle(Generic[T]):
             json = await self._jobs._outcomes.wait(
                 self.id, target.name if target else None, enqueued=self._enqueued
             )
-        result: T = (target.result if target else codec_for(Any)).decode(json)
+        result: T = wire.read_result(target.result if target else PLAIN, json, self.id)
         return result
 
     async def status(self) -> JobStatus:

@@ -21,9 +21,11 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
 
 from resilience.codec import codec_for
+from resilience.errors import UnreadablePayload
 from resilience.jobs import wire
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
+from resilience.temporal.starting import Headers, inherited
 
 Handle = WorkflowHandle[Any, Any]
 
@@ -46,6 +48,23 @@ class Record:
     task_queue: str
     result: str | None = None
     lineage: str | None = None
+    unreadable: UnreadablePayload | None = None
+    """Set if the job has ended, and this client can't decode how."""
+
+    def readable_status(self) -> JobStatus:
+        if self.unreadable:
+            raise self.unreadable
+        return self.status
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a workflow was started with."""
+
+    name: str
+    input: str | None
+    task_queue: str
+    headers: Headers
 
 
 def summary(execution: WorkflowExecution) -> JobStatus:
@@ -61,23 +80,42 @@ def summary(execution: WorkflowExecution) -> JobStatus:
 async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
     handle = client.get_workflow_handle(id, result_type=RawValue)
     described = await handle.describe()
-    status, result = summary(described), None
-    if status.state.is_final:
-        try:
-            result = wire.text(await handle.result())
-            status = replace(status, result=codec_for(Any).decode(result))
-        except ValueError:  # a user's workflow, whose converter does not write JSON
-            result = "null"
-        except WorkflowFailureError as error:
-            if status.state is JobState.FAILED:
-                status = replace(status, error=failure_of(real_cause(error)))
-    else:
-        if has_not_begun(described):
-            status = replace(status, state=JobState.QUEUED)
-        if in_detail:
+    status, result, lineage, unreadable = summary(described), None, None, None
+    if not status.state.is_final and has_not_begun(described):
+        status = replace(status, state=JobState.QUEUED)
+    try:
+        if status.state.is_final:
+            status, result = await _with_outcome(handle, status)
+        elif in_detail:
             status = await _with_details(client, handle, described, status)
-    lineage = await described.memo_value(wire.LINEAGE_MEMO, None, type_hint=RawValue)
-    return Record(status, described.task_queue, result, wire.text(lineage) if lineage else None)
+        if memo := await described.memo_value(wire.LINEAGE_MEMO, None, type_hint=RawValue):
+            lineage = wire.json_of(memo, f"the job {id}")
+    except UnreadablePayload as error:
+        status = replace(status, problem=str(error))
+        unreadable = error if status.state.is_final else None
+    return Record(status, described.task_queue, result, lineage, unreadable)
+
+
+async def _with_outcome(handle: Handle, status: JobStatus) -> tuple[JobStatus, str | None]:
+    try:
+        result = await result_of(handle)
+    except WorkflowFailureError as error:
+        failed = status.state is JobState.FAILED
+        return replace(status, error=failure_of(real_cause(error)) if failed else None), None
+    return replace(status, result=wire.plain(result)), result
+
+
+async def result_of(handle: Handle) -> str:
+    """Wait for the workflow, and return its result as JSON or raise `WorkflowFailureError`."""
+    try:
+        return wire.json_of(await handle.result(), f"the job {handle.id} succeeded, but its result")
+    except WorkflowFailureError as error:
+        failure = getattr(real_cause(error), "failure", None)
+        if not (failure and failure.message == "Encoded failure"):
+            raise
+    except KeyError:  # the converter knows no encoding for the failure's details
+        pass
+    raise wire.unreadable(f"the job {handle.id} failed, but its error")
 
 
 def has_not_begun(described: WorkflowExecutionDescription) -> bool:
@@ -88,7 +126,8 @@ def has_not_begun(described: WorkflowExecutionDescription) -> bool:
 async def _with_details(
     client: Client, handle: Handle, described: WorkflowExecutionDescription, status: JobStatus
 ) -> JobStatus:
-    bookmarks = await described.memo_value(wire.BOOKMARKS_MEMO, {})
+    shown = await described.memo_value(wire.BOOKMARKS_MEMO, None, type_hint=RawValue)
+    bookmarks = wire.plain(wire.json_of(shown, f"the state of the job {status.id}")) or {}
     problem = next(filter(None, bookmarks.values()), None)
     for pending in described.raw_description.pending_activities[:1]:
         status = replace(status, step=pending.activity_type.name, attempt=pending.attempt)
@@ -100,7 +139,7 @@ async def _with_details(
         if pending.HasField("last_failure") and not pending.HasField("last_started_time"):
             problem = redact(pending.last_failure.message)
     if packed := await described.memo_value(wire.PROGRESS_MEMO, None, type_hint=RawValue):
-        items = wire.unpack(MapProgress, packed)
+        items = read_progress(packed)
         failed = f"{items.failed} failed" if items.failed else ""
         status = replace(
             status, progress=Progress(items.succeeded + items.failed, items.total, failed)
@@ -110,6 +149,11 @@ async def _with_details(
     else:
         problem = await lack_of_workers(client, described.task_queue) or problem
     return replace(status, bookmarks=tuple(bookmarks), problem=problem)
+
+
+def read_progress(memo: RawValue) -> MapProgress:
+    progress: MapProgress = codec_for(MapProgress).decode(wire.json_of(memo, "the map's progress"))
+    return progress
 
 
 async def stall_of(
@@ -148,12 +192,28 @@ async def is_polled(client: Client, task_queue: str) -> bool:
     return any(time.time() - poller.last_access_time.seconds < _LONG_POLL for poller in pollers)
 
 
-async def started_with(client: Client, id: str) -> tuple[str, str | None]:
-    """A workflow's name and input."""
+async def started_with(client: Client, id: str) -> Start:
     event = await anext(client.get_workflow_handle(id).fetch_history_events(page_size=1))
-    started = event.workflow_execution_started_event_attributes
-    inputs = await texts(client, started.input.payloads)
-    return started.workflow_type.name, inputs[0] if inputs else None
+    started, input = event.workflow_execution_started_event_attributes, None
+    if payloads := started.input.payloads[:1]:
+        [value] = await client.data_converter.decode(payloads, [RawValue])
+        json = wire.json_of(value, f"the input of the job {id}")
+        input = wire.optional_text(value) and json
+    headers = await inherited(client, started.header.fields)
+    return Start(started.workflow_type.name, input, started.task_queue.name, headers)
+
+
+async def filled_inputs(client: Client, id: str) -> dict[str, str]:
+    """The `Lineage.inputs` that a job's last attempt was given."""
+    payloads: Sequence[Payload] = ()
+    async for event in client.get_workflow_handle(id).fetch_history_events():
+        scheduled = event.activity_task_scheduled_event_attributes
+        if scheduled.activity_type.name == wire.STEP:
+            payloads = scheduled.input.payloads[:1]
+    for text in await texts(client, payloads):
+        request: wire.Request = codec_for(wire.Request).decode(text)
+        return request.lineage.inputs
+    return {}
 
 
 async def was_signalled(handle: Handle, signal: str) -> bool:
@@ -177,4 +237,4 @@ def failure_of(error: BaseException) -> Failure:
 
 async def texts(client: Client, payloads: Sequence[Payload]) -> list[str]:
     values = await client.data_converter.decode(list(payloads), [RawValue] * len(payloads))
-    return [wire.text(value) for value in values]
+    return [wire.json_of(value, "what Temporal holds for the job") for value in values]

@@ -7,14 +7,16 @@ from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError, TerminatedError
 from temporalio.service import RPCError
 
-from resilience.errors import JobCancelled, JobConflict, JobFailed, JobStalled
-from resilience.jobs import history, wire
+from resilience.errors import JobCancelled, JobConflict, JobFailed, JobStalled, UnreadablePayload
+from resilience.jobs import history
 from resilience.jobs.backend import Backend, is_not_found
 from resilience.jobs.status import JobState
 from resilience.policy.faults import is_transient
 
 FIRST_LOOK = 1.0
 LATER_LOOKS = 20.0
+ARCHIVE_LAG = 35
+"""In seconds: the longest that a row lags behind its job while a worker runs."""
 
 
 class Outcomes:
@@ -48,16 +50,20 @@ class Outcomes:
 
     async def _from_temporal(self, id: str, name: str | None) -> str | None:
         handle = (await self._backend.temporal()).get_workflow_handle(id, result_type=RawValue)
-        ending = asyncio.ensure_future(handle.result())
+        ending = asyncio.ensure_future(history.result_of(handle))
         try:
             await self._look_for_stall(handle, name, ending)
-            result = wire.text(await ending)
+            result = await ending
         except WorkflowFailureError as error:
             cause = history.real_cause(error)
             failure = history.failure_of(cause)
             if isinstance(cause, CancelledError | TerminatedError):
                 raise _cancelled(id) from None
             raise JobFailed(id, failure.type, failure.message) from cause
+        except UnreadablePayload:
+            if await self._backend.row(id) is None:
+                raise
+            return await self._from_archive(id)
         except RPCError as error:
             if not is_not_found(error):
                 raise
@@ -69,7 +75,7 @@ class Outcomes:
         return result
 
     async def _look_for_stall(
-        self, handle: history.Handle, name: str | None, ending: "asyncio.Future[RawValue]"
+        self, handle: history.Handle, name: str | None, ending: "asyncio.Future[str]"
     ) -> None:
         waited, wait = 0.0, FIRST_LOOK
         while not (await asyncio.wait([ending], timeout=wait))[0]:
@@ -80,9 +86,17 @@ class Outcomes:
             if stall := await history.stall_of(client, handle, await handle.describe()):
                 raise JobStalled(handle.id, stall.type, stall.message)
 
+    async def _from_archive(self, id: str) -> str | None:
+        """The outcome as a worker archives it, for a client that can't decode Temporal's copy."""
+        for _ in range(ARCHIVE_LAG):
+            if (row := await self._backend.row(id)) is None or row["finished_at"]:
+                break
+            await asyncio.sleep(1)
+        return await self._from_table(id)
+
     async def _from_table(self, id: str) -> str | None:
         record = await self._backend.record(id)
-        if record.status.state is JobState.CANCELLED:
+        if record.readable_status().state is JobState.CANCELLED:
             raise _cancelled(id)
         if error := record.status.error:
             raise JobFailed(id, error.type, error.message)

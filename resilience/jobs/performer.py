@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from hashlib import blake2b
 from typing import Any
 
 from structlog.contextvars import bound_contextvars
@@ -23,14 +22,14 @@ from resilience.jobs.catalog import Catalog
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.execution import Execution
+from resilience.jobs.inputs import read_input, receipt_keys
 from resilience.jobs.pulse import ASKED_TO, pulsing
-from resilience.jobs.wire import Lineage, Plan, Request
+from resilience.jobs.wire import Plan, Request
 from resilience.postgres.pool import PoolTimeout
 from resilience.postgres.store import Store
 from resilience.retry.waiting_room import Calendar, rooms
 from resilience.telemetry.failure import Redacted
 from resilience.temporal.failures import HandedBack, as_application_error
-from resilience.twins import run_blocking
 
 LONGEST_DEPLOY = timedelta(minutes=15)
 PATIENCE = 20.0
@@ -42,33 +41,41 @@ class Performer:
         self.catalog = catalog
         self.shared: Any = None
         self.threads = ThreadPoolExecutor(1024, "job")  # made as needed; the slots are the limit
-        self._stores: dict[bool, Store] = {}
+        self.store: Store | None = None
         self._turns = Calendar()
 
     def store_for(self, job: Job) -> Store | None:
-        if job.uses_postgres and job.is_async not in self._stores:
-            self._stores[job.is_async] = Store(None, None, is_async=job.is_async)
-        return self._stores[job.is_async] if job.uses_postgres else None
+        if job.uses_postgres and self.store is None:
+            self.store = Store()
+        return self.store if job.uses_postgres else None
+
+    async def close_spare_connections(self) -> None:
+        """Keep closing connections that no job needs any more, while the worker runs."""
+        while True:
+            await asyncio.sleep(1)
+            if self.store:
+                self.store.pool.close_spare()
 
     def close(self) -> None:
-        while self._stores:
-            self._stores.popitem()[1].close()
+        store, self.store = self.store, None
+        if store:
+            store.close()
 
     @activity.defn(name=wire.BEGIN)
     async def begin(self, packed: RawValue, input: RawValue, previous: RawValue) -> RawValue:
         """The plan or, for a quick job, its result."""
         request = wire.unpack(Request, packed)
         with refusing():
-            plan = self.catalog.plan(request)
+            plan = self.catalog.plan(request, wire.optional_text(input))
         if plan.is_unit or not plan.steps or not (job := self.catalog.jobs[request.name]).is_quick:
             return wire.pack(plan)
         request = replace(request, step=plan.steps[0])
-        if not request.may_run or activity.info().attempt > 1:
+        is_repeat = not request.may_run or activity.info().attempt > 1
+        if (
+            is_repeat or plan.inputs
+        ):  # generated defaults must be in the history before they are used
             # An earlier try may have committed, and been lost with its workflow task.
-            stored = await self._stored_result(
-                job,
-                receipt_key(activity.info(), request.lineage, plan.steps[0].id, input.payload.data),
-            )
+            stored = await self._stored_result(job, request, input) if is_repeat else None
             return wire.pack(plan) if stored is None else wire.raw(stored)
         try:
             return await self._attempt(job, request, input, previous)
@@ -120,22 +127,25 @@ class Performer:
     async def _attempt(
         self, job: Job, request: Request, input: RawValue, previous: RawValue
     ) -> RawValue:
+        assert request.step
+        json = request.lineage.inputs.get(request.step.id) or wire.optional_text(input)
         with refusing():
-            value = read_input(job, wire.text(input), in_unit=request.name != job.name)
             context = self.context_for(job, request, previous)
-        attempt = JobAttempt(
-            job.guard, activity.info(), (value, context.parameters), request=request
-        )
-        execution = Execution(job, value, context, request.largest_result, self.threads)
+        arguments: list[object] = [context.parameters]
+        attempt = JobAttempt(job.guard, activity.info(), arguments, request=request)
+
+        async def run() -> str:
+            arguments.append(value := read_input(job, json, in_unit=request.name != job.name))
+            execution = Execution(job, value, context, request.largest_result, self.threads)
+            return await self._take_turn(job, execution, _receipt(job, request, input))
+
         with (
             bound_contextvars(job=job.name, workflow_id=context.id, attempt=request.attempt),
             pulsing(context),
         ):
-            assert request.step
-            key = receipt_key(attempt.info, request.lineage, request.step.id, input.payload.data)
-            return wire.raw(await attempt.run(lambda: self._take_turn(job, execution, key)))
+            return wire.raw(await attempt.run(run))
 
-    async def _take_turn(self, job: Job, execution: Execution, receipt: str) -> str:
+    async def _take_turn(self, job: Job, execution: Execution, receipt: list[str]) -> str:
         """Waiting for the lock or for a connection spends no retry, and never fills the worker."""
         info = activity.info()
         room = rooms[info.task_queue][True]
@@ -152,25 +162,20 @@ class Performer:
             room.seated.discard(info.task_token)
         raise HandedBack("Waiting", "waiting for its turn", self._turns.book())
 
-    async def _stored_result(self, job: Job, key: str) -> str | None:
-        store = self.store_for(job)
-        if not (store and job.takes_db):
+    async def _stored_result(self, job: Job, request: Request, input: RawValue) -> str | None:
+        if not (job.takes_db and (store := self.store_for(job))):
             return None
-        if job.is_async:
-            return await store.receipt(key)
-        return await asyncio.to_thread(run_blocking, store.receipt(key))
+        try:
+            keys = _receipt(job, request, input)
+        except Exception:  # the input is not valid, and the attempt will say why
+            return None
+        return await store.receipt(keys, is_async=True)
 
 
-def receipt_key(info: activity.Info, lineage: Lineage, step: str, input: bytes) -> str:
-    """With the input's digest, since an id can be used again once Temporal has forgotten it."""
-    return f"job:{info.namespace}:{lineage.root}:{step}:{blake2b(input, digest_size=8).hexdigest()}"
-
-
-def read_input(job: Job, json: str, *, in_unit: bool = False) -> Any:
-    """Every step of a unit gets the unit's input, and one that takes none ignores it."""
-    if (json == "null" and job.input_is_optional) or (in_unit and not job.input_parameter):
-        return job.default_input
-    return wire.decode(job.input, json, f"the input of {job.name}")
+def _receipt(job: Job, request: Request, input: RawValue) -> list[str]:
+    assert request.step
+    namespace, json = activity.info().namespace, wire.optional_text(input)
+    return receipt_keys(namespace, request.lineage, request.step.id, job, json)
 
 
 @contextmanager

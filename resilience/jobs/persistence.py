@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar, get_args
 
-from resilience.errors import JobError
+from resilience.errors import JobError, UnreadablePayload
 from resilience.retry.decorator import resilient
 
 T = TypeVar("T")
@@ -13,8 +13,8 @@ Operation = Literal["run", "resume", "enqueue", "cancel", "retry", "status"]
 
 async def persist(operation: Operation, call: Callable[[], Awaitable[T]]) -> T:
     """Retry `call` as the job named `operation`."""
-    answer: T | JobError = await _RETRIED[operation](call)
-    if isinstance(answer, JobError):
+    answer: T | JobError | UnreadablePayload = await _RETRIED[operation](call)
+    if isinstance(answer, JobError | UnreadablePayload):
         raise answer
     return answer
 
@@ -22,7 +22,7 @@ async def persist(operation: Operation, call: Callable[[], Awaitable[T]]) -> T:
 async def _attempt(call: Callable[[], Awaitable[Any]]) -> Any:
     try:
         return await call()
-    except JobError as refusal:  # an answer, and not a failure to log
+    except (JobError, UnreadablePayload) as refusal:  # an answer, and not a failure to log
         return refusal
 
 

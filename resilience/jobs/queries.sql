@@ -1,3 +1,5 @@
+-- Columns are always named: a prepared `SELECT *` fails for good once a column is added.
+
 -- name: insert
 INSERT INTO resilience.jobs (namespace, id, name, task_queue, input, lineage, trace, due_at)
 VALUES (
@@ -8,11 +10,15 @@ ON CONFLICT DO NOTHING
 RETURNING created_at
 
 -- name: get
-SELECT * FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s
+SELECT id, name, task_queue, state, input, lineage, trace, result, error_type, error_message,
+    created_at, finished_at
+FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s
 
 -- name: confirm
 -- The lock writes to the log, so the commit waits until a synchronous standby has the row too.
-SELECT * FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s FOR KEY SHARE
+SELECT id, name, task_queue, state, input, lineage, trace, result, error_type, error_message,
+    created_at, finished_at
+FROM resilience.jobs WHERE namespace = %(namespace)s AND id = %(id)s FOR KEY SHARE
 
 -- name: names
 -- Hops from name to name along the index, so it is quick on any number of rows.
@@ -47,13 +53,27 @@ RETURNING id
 
 -- name: claim_to_start
 -- A claim is a lease, so the rows of a reconciler that died are taken up again.
+-- It goes name by name, as `names` does, so another queue's backlog costs nothing. The state is a
+-- subquery so that the planner can't choose the index jobs_to_start, which has every queue's rows.
+WITH RECURSIVE found (name) AS (
+    SELECT min(name) FROM resilience.jobs WHERE namespace = %(namespace)s AND task_queue = %(task_queue)s
+    UNION ALL
+    SELECT (
+        SELECT min(name) FROM resilience.jobs
+        WHERE namespace = %(namespace)s AND task_queue = %(task_queue)s AND name > found.name
+    ) FROM found WHERE name IS NOT NULL
+)
 UPDATE resilience.jobs SET claimed = true, check_at = now() + interval '10 s'
 WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
-    SELECT id FROM resilience.jobs
-    WHERE namespace = %(namespace)s AND state = 'CREATED' AND check_at <= now()
-    ORDER BY check_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
+    SELECT id FROM found, LATERAL (
+        SELECT id, created_at FROM resilience.jobs
+        WHERE (namespace, task_queue, name) = (%(namespace)s, %(task_queue)s, found.name)
+            AND state = (SELECT 'CREATED') AND check_at <= now()
+        ORDER BY created_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
+    ) AS due
+    ORDER BY created_at LIMIT %(limit)s
 ))
-RETURNING *, now()
+RETURNING id, name, input, lineage, trace, cancel_requested, due_at, now()
 
 -- name: mark_started
 -- One that is to be cancelled stays, and comes round again at once.
@@ -69,6 +89,7 @@ SET check_at = now() + least(greatest((now() - due_at) / 4, interval '0.5 s'), i
 WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
     SELECT id FROM resilience.jobs
     WHERE namespace = %(namespace)s AND state IN ('QUEUED', 'RUNNING') AND check_at <= now()
+        AND task_queue = %(task_queue)s
     ORDER BY check_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
 ))
 RETURNING id, state
@@ -91,6 +112,10 @@ WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
     ORDER BY finished_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
 ))
 RETURNING id
+
+-- name: database
+-- Tells a database from its copies and standbys, with no privilege.
+SELECT current_database()::text AS name, extract(epoch FROM pg_postmaster_start_time())::text AS server
 
 -- name: exists
 SELECT to_regclass('resilience.jobs') IS NOT NULL AS exists

@@ -8,27 +8,31 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from resilience import settings
-from resilience.errors import JobConflict
+from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history
 from resilience.jobs.backend import Backend, is_not_found
 from resilience.jobs.history import Record
 from resilience.jobs.status import Failure, JobState
 from resilience.jobs.submission import Submission, Target
-from resilience.jobs.table import Row
+from resilience.jobs.table import Row, load_context
 from resilience.policy.faults import is_transient
 from resilience.telemetry import log, metrics, tracing
 from resilience.telemetry.failure import Redacted
 
 BATCH = 50
+CONNECTIONS = 2
 
 
 class Reconciler:
+    """Serves one task queue: only that queue's workers have its codec and its interceptors."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._table = backend.table
+        self._task_queue = backend.task_queue
         self._failing: set[object] = set()
         self._retention = settings.current().jobs.retention
 
@@ -41,7 +45,7 @@ class Reconciler:
         )
 
     async def _start_some(self) -> bool:
-        rows = await self._table.query("claim_to_start", limit=BATCH)
+        rows = await self._table.query("claim_to_start", task_queue=self._task_queue, limit=BATCH)
         outcomes = await asyncio.gather(*map(self._start, rows), return_exceptions=True)
         if started := [row["id"] for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
             await self._table.write("mark_started", ids=started)
@@ -55,20 +59,28 @@ class Reconciler:
             await self._record(id, JobState.QUEUED if found else JobState.CANCELLED)
             return False
         delay = max((row["due_at"] - row["now"]).total_seconds(), 0)
-        job = Submission(
-            Target.of(row["name"]), id, row["input"], delay, row["lineage"], row["task_queue"]
-        )
+        trace, headers = load_context(row["trace"])
         try:
-            with tracing.continuing(row["trace"]):
-                await self._backend.start(job)
+            target = Target.of(row["name"])
+            job = Submission(target, id, row["input"], delay, row["lineage"], headers=headers)
+            with tracing.continuing(trace):
+                # An eager start would run it on this worker's build, whichever is the current one.
+                await self._backend.start(job, eagerly=False)
         except JobConflict as conflict:
             log.error("outbox.conflict", job=row["name"], workflow_id=id)
             await self._record(id, JobState.FAILED, Failure("JobConflict", str(conflict)))
-            return False
-        return True
+        except (InvalidInput, RPCError) as error:
+            if isinstance(error, RPCError) and error.status != RPCStatusCode.INVALID_ARGUMENT:
+                raise
+            reason = f"Temporal refused the job: {Redacted.of(error).message}"
+            log.error("outbox.refused", job=row["name"], workflow_id=id, error=reason)
+            await self._record(id, JobState.FAILED, Failure("InvalidInput", reason))
+        else:
+            return True
+        return False
 
     async def _follow_some(self) -> bool:
-        rows = await self._table.query("claim_to_follow", limit=BATCH)
+        rows = await self._table.query("claim_to_follow", task_queue=self._task_queue, limit=BATCH)
         _raise_any(await asyncio.gather(*map(self._follow, rows), return_exceptions=True))
         return len(rows) == BATCH
 
@@ -82,7 +94,7 @@ class Reconciler:
             await self._record(row["id"], JobState.FAILED, forgotten)
         else:
             if record.status.state != row["state"]:
-                await self._record(row["id"], record.status.state, record.status.error, record)
+                await self._record(row["id"], record.status.state, _error_of(record), record)
 
     async def _record(
         self, id: str, state: JobState, error: Failure | None = None, record: Record | None = None
@@ -121,6 +133,12 @@ class Reconciler:
                     report("outbox.delayed", error_type=shown.type, error=shown.message)
                 self._failing.add(chore)
                 await asyncio.sleep(0.5)
+
+
+def _error_of(record: Record) -> Failure | None:
+    if record.unreadable and record.status.state is JobState.FAILED:
+        return Failure(type(record.unreadable).__name__, str(record.unreadable))
+    return record.status.error
 
 
 def _raise_any(outcomes: Sequence[object]) -> None:

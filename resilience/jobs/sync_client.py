@@ -98,8 +98,9 @@ class SyncJobs:
                 self, self._call(lambda jobs: jobs.enqueue(job, input, id=id, delay=delay))
             )
         submission = Submission.of(job, input, id, delay)
-        self._call(Jobs._prepare_table)
-        run_blocking(self._jobs._backend.enqueue(submission, connection))  # in the caller's thread
+        run_blocking(
+            self._started()._backend.enqueue(submission, connection)
+        )  # in the caller's thread
         return SyncJobHandle(
             self, JobHandle(self._jobs, submission.id, submission.target, enqueued=True)
         )

@@ -3,15 +3,18 @@
 Everything travels as raw JSON, so it is the same under any payload converter.
 """
 
+from base64 import urlsafe_b64encode
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
+from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from resilience.codec import Codec, codec_for, why_not
-from resilience.errors import InvalidInput
+from resilience.codec import Codec, codec_for
+from resilience.errors import InvalidInput, UnreadablePayload
+from resilience.telemetry.redaction import describe_refusal
 
 T = TypeVar("T")
 
@@ -45,6 +48,8 @@ class Lineage:
     """Of the first step that has not."""
     schedule: str | None = None
     scheduled_at: datetime | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    """By step: the input with its generated defaults filled in, so that every attempt shares them."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ class Plan:
     """A user's workflow to run, in place of steps."""
     superseded: bool = False
     """A later firing of the schedule is due, and will do this one's work."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """To add to `Lineage.inputs`."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,8 @@ class Resumption:
     payload: str
     at: float
     delayed: bool
+    classes: tuple[str, ...] = ()
+    """If the payload is a model or a dataclass: the names of its class and of that class's bases."""
 
 
 def raw(json: str) -> RawValue:
@@ -96,6 +105,29 @@ def raw(json: str) -> RawValue:
 
 def text(value: RawValue | None) -> str:
     return (value.payload.data.decode(errors="replace") if value else "") or "null"
+
+
+def optional_text(value: RawValue) -> str | None:
+    """None if no input was given, which is not the same as None given as the input."""
+    is_null = value.payload.metadata.get("encoding") == b"binary/null"
+    return text(value) if value.payload.data or is_null else None
+
+
+def json_of(value: RawValue | None, what: str) -> str:
+    """A payload that any converter may have written, as JSON."""
+    encoding = value.payload.metadata.get("encoding", b"") if value else b"binary/null"
+    if value and encoding == b"binary/plain":
+        return f'"{urlsafe_b64encode(value.payload.data).decode()}"'
+    if not (encoding.startswith(b"json/") or encoding == b"binary/null"):
+        raise unreadable(what)
+    return text(value)
+
+
+def unreadable(what: str) -> UnreadablePayload:
+    return UnreadablePayload(
+        f"{what} is encoded in a way that this client can't decode; "
+        "give Jobs.connect a Temporal client with the worker's codec and converter"
+    )
 
 
 def pack(message: object) -> RawValue:
@@ -116,19 +148,35 @@ def unpack(kind: type[T], value: RawValue) -> T:
 
 def encode(codec: Codec, value: object, what: str, largest: int = LARGEST_JSON) -> str:
     try:
-        json = codec.encode(value)[0]
+        json = codec.encode(value)
     except ValueError as error:
-        raise InvalidInput(f"{what} can't be stored: {why_not(error)}") from None
+        raise InvalidInput(f"{what} can't be stored: {describe_refusal(error, value)}") from None
     check_size(json, what, largest)
     return json
 
 
 def decode(codec: Codec, json: str, what: str) -> Any:
     check_size(json, what)
+    return _decode(codec, json, what)
+
+
+def read_result(codec: Codec, json: str, id: str) -> Any:
+    return _decode(codec, json, f"the job {id} succeeded, but as the type asked for its result")
+
+
+def _decode(codec: Codec, json: str, what: str) -> Any:
     try:
         return codec.decode(json)
     except ValueError as error:
-        raise InvalidInput(f"{what} is not valid: {why_not(error)}") from None
+        raise InvalidInput(f"{what} is not valid: {describe_refusal(error, plain(json))}") from None
+
+
+def plain(json: str) -> Any:
+    """The values in `json`, whatever their types should be. Text that is no JSON is one value."""
+    try:
+        return from_json(json)
+    except ValueError:
+        return json
 
 
 def check_size(json: str, what: str, largest: int = LARGEST_JSON) -> None:

@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any, cast
 
 from temporalio import workflow
-from temporalio.common import RawValue, SearchAttributeKey
+from temporalio.common import RawValue, SearchAttributeKey, VersioningBehavior
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError
 
 from resilience.jobs import wire
@@ -33,11 +33,11 @@ SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
 SCHEDULED_AT = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 
 
-def workflows_for(names: Iterable[str]) -> list[type]:
-    return [_workflow_class(name) for name in (*names, wire.SCHEDULED_WORKFLOW)]
+def workflows_for(names: Iterable[str], versioning: VersioningBehavior) -> list[type]:
+    return [_workflow_class(name, versioning) for name in (*names, wire.SCHEDULED_WORKFLOW)]
 
 
-def _workflow_class(name: str) -> type:
+def _workflow_class(name: str, versioning: VersioningBehavior) -> type:
     """Our workflow under a job's own name, which is what the web UI shows."""
 
     async def run(self: object, input: RawValue = _NO_INPUT) -> RawValue:
@@ -46,7 +46,7 @@ def _workflow_class(name: str) -> type:
     # The SDK refuses a method that looks local, and takes an annotated `self` for an argument.
     run.__qualname__ = "JobWorkflow.run"
     del run.__annotations__["self"]
-    return workflow.defn(name=name, sandboxed=False)(
+    return workflow.defn(name=name, sandboxed=False, versioning_behavior=versioning)(
         type("JobWorkflow", (), {"run": workflow.run(run)})
     )
 
@@ -93,6 +93,7 @@ class JobRun:
         if not wire.is_packed(answer):
             return answer
         plan = wire.unpack(Plan, answer)
+        self.lineage = replace(self.lineage, inputs=self.lineage.inputs | plan.inputs)
         stop_if_cancelled()
         if plan.superseded:
             return wire.raw(
@@ -124,12 +125,16 @@ class JobRun:
             cause = error.cause if isinstance(error, ActivityError) else error
             if not (isinstance(cause, ApplicationError) and cause.type == UNDECLARED):
                 raise_cause(error)
-            answer = await self._ask_other_workers(replace(request, may_run=False), options)
+            answer = await self._ask_other_workers(replace(request, may_run=False), options, cause)
         return answer
 
-    async def _ask_other_workers(self, request: Request, options: dict[str, Any]) -> RawValue:
+    async def _ask_other_workers(
+        self, request: Request, options: dict[str, Any], refusal: ApplicationError
+    ) -> RawValue:
         """In the middle of a deploy, only some of them declare a new schedule."""
         args, asked = [wire.pack(request), *self.values], 1
+        # On a queue that is split between workers, there may be none that has our activities.
+        options = options | {"schedule_to_close_timeout": timedelta(minutes=2)}
         while True:
             try:
                 return cast(
@@ -137,6 +142,8 @@ class JobRun:
                 )
             except ActivityError as error:
                 stop_if_cancelled()
+                if getattr(error.cause, "type", None) != UNDECLARED:
+                    raise refusal from None
                 if (asked := asked + 1) > OTHERS_ASKED:
                     raise_cause(error)
 

@@ -26,6 +26,8 @@ def decide(
     attempt: int,
     elapsed: float,
     random: Callable[[], float] = random.random,
+    *,
+    min_delay: float = 0,
 ) -> Retry | GiveUp:
     """What follows when `attempt` (from 1) fails, `elapsed` seconds after the first began."""
     if not policy.retries(error):
@@ -34,7 +36,7 @@ def decide(
         return GiveUp("disabled")
     if attempt > policy.max_retries:
         return GiveUp("max_retries")
-    delay = policy.delay(attempt, error, random=random)
+    delay = max(policy.delay(attempt, error, random=random), min_delay)
     if policy.max_elapsed is not None and elapsed + delay > policy.max_elapsed:
         return GiveUp("max_elapsed")
     return Retry(delay)

@@ -14,6 +14,7 @@ from resilience.policy.faults import causes, is_cancellation, is_transient, retr
 from resilience.policy.values import Function, Listed, Number, Table, load, suggest
 
 STRATEGIES = ("exponential", "linear", "constant")
+DEFAULT_MAX_DELAY = 30.0
 
 
 class RetryKeys(TypedDict, total=False):
@@ -59,7 +60,7 @@ class Policy(Table):
     enabled: bool = True
     max_retries: Annotated[int, Field(ge=0), Number] = 5
     initial_delay: Duration = 0.5
-    max_delay: Duration = 30.0
+    max_delay: Duration = DEFAULT_MAX_DELAY
     strategy: Annotated[str | Callable[..., Any], BeforeValidator(_strategy)] = "exponential"
     multiplier: Annotated[float, Field(ge=1, allow_inf_nan=False), Number] = 2.0
     jitter: Annotated[float, Field(ge=0, le=1), Number] = 0.5
@@ -77,6 +78,8 @@ class Policy(Table):
         both_given = {"initial_delay", "max_delay"} <= self.model_fields_set
         if both_given and self.initial_delay > self.max_delay:
             raise ValueError("has an initial_delay above its max_delay; raise max_delay")
+        if "max_delay" not in self.model_fields_set:
+            vars(self)["max_delay"] = max(DEFAULT_MAX_DELAY, self.initial_delay)
         return self
 
     @property
@@ -84,8 +87,16 @@ class Policy(Table):
         return self.max_retries + 1 if self.enabled else 1
 
     def overruled_by(self, other: "Policy") -> Self:
-        """This policy, with the keys that were given to `other`."""
-        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
+        """This policy, with the keys that were given to `other`.
+
+        An `initial_delay` is never cut short by a `max_delay` that is weaker than it.
+        """
+        given = {key: getattr(other, key) for key in other.model_fields_set}
+        merged = self.model_copy(update=given)
+        if "initial_delay" in given and "max_delay" not in given:
+            weaker = self.max_delay if "max_delay" in self.model_fields_set else DEFAULT_MAX_DELAY
+            vars(merged)["max_delay"] = max(weaker, merged.initial_delay)
+        return merged
 
     def retries(self, error: BaseException) -> bool:
         """Whether this kind of error is worth another attempt."""

@@ -1,9 +1,12 @@
 """A session-level advisory lock on the caller's connection."""
 
 import math
+import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any
+from weakref import WeakValueDictionary
 
 from psycopg import AsyncConnection, Connection, errors
 from psycopg.pq import TransactionStatus
@@ -15,7 +18,31 @@ from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments, shown
 from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
 from resilience.telemetry import locks as telemetry
-from resilience.twins import run_blocking
+from resilience.twins import Gate, run_blocking
+
+_REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
+    "pooler": (
+        SetupError,
+        "this connection goes through a pooler, and in transaction mode two clients could hold one "
+        "advisory lock. Connect to PostgreSQL itself or, if the pooler is in session mode, set "
+        "[postgres] session_pooler = true",
+    ),
+    "standby": (
+        errors.ReadOnlySqlTransaction,
+        "the server is a standby, and its advisory locks exclude nobody on the primary",
+    ),
+    "snapshot": (
+        SetupError,
+        "an advisory lock can't protect a REPEATABLE READ or SERIALIZABLE transaction that has "
+        "already begun, since it would not see what the last holder committed. Take the lock "
+        "before the transaction begins",
+    ),
+}
+
+_turns: "WeakValueDictionary[tuple[object, str], Gate]" = WeakValueDictionary()
+_turns_mutex = threading.Lock()
+_held: ContextVar[tuple["AdvisoryLock", ...]] = ContextVar("held", default=())
+"""The locks that this task or thread is inside, which it may take again."""
 
 
 def advisory_lock(
@@ -33,6 +60,7 @@ def advisory_lock(
 
     The lock lasts only as long as its connection, so it guards the work done on that connection.
     If the block ends well and leaves writes uncommitted, the lock stays until they are settled.
+    It is refused on a standby, and in a REPEATABLE READ or SERIALIZABLE transaction that has begun.
     """
     if not isinstance(connection, Connection | AsyncConnection):
         raise TypeError(f"advisory_lock needs a psycopg 3 connection, not {type(connection)}")
@@ -45,9 +73,13 @@ def timed_out(key: LockKey, timeout: float) -> LockTimeout:
 
 
 class AdvisoryLock:
+    """One key on one connection, as a context manager."""
+
     def __init__(self, session: Session, key: LockKey, timeout: float, shared: bool) -> None:
         self._session = session
         self._key = key
+        self._shared = shared
+        self.turn: Gate | None = None
         self._has_savepoint = False
         self._timeout = timeout
         self._call = f"{'_shared' if shared else ''}({as_arguments(key)})"
@@ -69,11 +101,39 @@ class AdvisoryLock:
         await self.release(failed=kind is not None)
 
     async def _acquire_or_raise(self) -> None:
-        since = monotonic()
-        acquired = await self.acquire()
+        since, timeout = monotonic(), self._timeout
+        acquired = await self._take_turn()
+        try:
+            self._timeout = max(timeout - (monotonic() - since), 0)
+            acquired = acquired and await self.acquire()
+        except BaseException:
+            self._end_turn()
+            raise
+        finally:
+            self._timeout = timeout
         telemetry.waited(since, acquired=acquired)
         if not acquired:
-            raise timed_out(self._key, self._timeout)
+            self._end_turn()
+            raise timed_out(self._key, timeout)
+
+    async def _take_turn(self) -> bool:
+        """Wait for other tasks and threads on this connection, which the server would let in."""
+        name = (self._session.pgconn, self._call)
+        with _turns_mutex:
+            turn = _turns.setdefault(name, Gate(1))
+        if self._shared or any(held.turn is turn for held in _held.get()):
+            return True
+        if not await turn.enter(self._timeout, is_async=self._session.is_async):
+            return False
+        self.turn = turn
+        _held.set((*_held.get(), self))
+        return True
+
+    def _end_turn(self) -> None:
+        if turn := self.turn:
+            self.turn = None
+            _held.set(tuple(held for held in _held.get() if held.turn))
+            turn.leave()
 
     async def acquire(self) -> bool:
         """False if the time ran out."""
@@ -83,34 +143,36 @@ class AdvisoryLock:
         # A statement in a failed transaction fails, and takes nothing: there is no doubt to settle.
         doubtful = session.status != TransactionStatus.INERROR
         try:
-            taken = await self._try()
-            if taken is False and self._timeout:
-                taken = await self._wait()
+            answer = await self._try()
+            if answer == "false" and self._timeout and await self._wait():
+                answer = "true"
             # Inside `with connection.transaction()`, the caller may recover from a failure by
             # rolling back to a savepoint, so our release must not roll back further than this.
-            self._has_savepoint = bool(taken and session.connection._num_transactions)
+            self._has_savepoint = bool(answer == "true" and session.connection._num_transactions)
             if self._has_savepoint:
                 await session.run("SAVEPOINT resilience_lock", ANSWER_TIMEOUT)
         except BaseException:
             if doubtful:
                 session.abandon()
             raise
-        if taken is None:
-            raise SetupError(
-                "this connection goes through a pooler, and in transaction mode two clients could "
-                "hold one advisory lock. Connect to PostgreSQL itself or, if the pooler is in "
-                "session mode, set [postgres] session_pooler = true"
-            )
-        return taken
+        if answer in _REFUSALS:
+            kind, reason = _REFUSALS[answer]
+            raise kind(reason)
+        return answer == "true"
 
-    async def _try(self) -> bool | None:
-        """Take the lock if it's free. None if a pooler stands in between, told by the backend's id."""
-        attempt = f"SELECT pg_try_advisory_lock{self._call}"
-        direct = f" WHERE pg_backend_pid() = {self._session.pgconn.backend_pid}"
-        answer = await self._session.ask(attempt + direct, ANSWER_TIMEOUT)
-        if answer is None and settings.current().postgres.session_pooler:
-            answer = await self._session.ask(attempt, ANSWER_TIMEOUT)
-        return None if answer is None else answer == "t"
+    async def _try(self) -> str | None:
+        """Take the lock if it is free. Returns "true", "false" or a key of `_REFUSALS`."""
+        session = self._session
+        checks = "WHEN pg_is_in_recovery() THEN 'standby'"
+        if session.status != TransactionStatus.IDLE:
+            checks += " WHEN current_setting('transaction_isolation') !~ '^read' THEN 'snapshot'"
+        attempt = f"ELSE pg_try_advisory_lock{self._call}::text END"
+        # A pooler gives its client a backend id of its own.
+        pooler = f"WHEN pg_backend_pid() <> {session.pgconn.backend_pid} THEN 'pooler'"
+        answer = await session.ask(f"SELECT CASE {checks} {pooler} {attempt}", ANSWER_TIMEOUT)
+        if answer == "pooler" and settings.current().postgres.session_pooler:
+            answer = await session.ask(f"SELECT CASE {checks} {attempt}", ANSWER_TIMEOUT)
+        return answer
 
     async def _wait(self) -> bool:
         """Queue for the lock. A session lock outlives the rollback that undoes our settings."""
@@ -153,6 +215,8 @@ class AdvisoryLock:
         else:
             if not held:
                 telemetry.lost(shown(self._key), "something else had released it")
+        finally:
+            self._end_turn()
 
     async def _unlock(self, failed: bool) -> bool:
         session, unlock = self._session, f"SELECT pg_advisory_unlock{self._call}"

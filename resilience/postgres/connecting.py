@@ -1,13 +1,20 @@
 """Opens connections that notice a dead server."""
 
+import json
+import os
+import re
+from contextlib import suppress
 from typing import Any
 
-from psycopg import AsyncConnection, Connection, ProgrammingError
+from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 
 from resilience import settings
 from resilience.errors import SettingsError
-from resilience.postgres.session import ANSWER_TIMEOUT, Session
+from resilience.policy.faults import is_transient
+from resilience.postgres.lending import Baseline, OwnSession
+from resilience.postgres.session import ANSWER_TIMEOUT, NoAnswer, Session
+from resilience.settings.postgres_url import for_libpq
 from resilience.twins import settle
 
 _DEFAULTS = {
@@ -19,15 +26,84 @@ _DEFAULTS = {
     "client_encoding": "UTF8",
     "fallback_application_name": "resilience",
 }
+_VARIABLES = {
+    "connect_timeout": "PGCONNECT_TIMEOUT",
+    "target_session_attrs": "PGTARGETSESSIONATTRS",
+}
 # The server, too, must notice a client that vanished, or its transaction would block the retry.
 # Not through a pooler, whose connection this is, nor over what the URL or the role has set.
-_SERVER_KEEPALIVES = """
+_SET_UP = """
     SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
         ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'),
-        ('tcp_keepalives_count', '3'), ('tcp_user_timeout', '11000')
-    ) AS ours (name, wanted) USING (name) WHERE source = 'default' AND pg_backend_pid() = {0};
-    SELECT pg_backend_pid() = {0}
+        ('tcp_keepalives_count', '3'), ('tcp_user_timeout', '11000'),
+        ('client_connection_check_interval', '1000')
+    ) AS ours (name, wanted) USING (name) WHERE source = 'default' AND pg_backend_pid() = {0}
+        AND (name LIKE 'tcp%' OR version() !~* 'windows|visual|mingw');
+    SELECT json_build_array(
+        pg_backend_pid() = {0},
+        current_setting('default_transaction_isolation') = 'read committed',
+        json_object_agg(name, setting)
+    ) FROM pg_settings WHERE source = 'session' AND name NOT LIKE 'transaction%'
 """
+_FULL = re.compile(
+    "too many (clients|connections)|connection slots"
+    "|no more connections allowed|query_wait_timeout|max ?clients? (connections )?reached",
+    re.IGNORECASE,
+)
+
+
+class ServerFull(OperationalError):
+    """The server, or the pooler before it, is up but has no room for another connection."""
+
+
+class Server:
+    """The PostgreSQL server that `url` names, or with no URL, that of `[postgres] url`."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._parameters = parameters(configured_url() if url is None else url)
+        self._follows_settings = url is None
+
+    async def connect(self, *, is_async: bool) -> OwnSession:
+        """Open a connection. Raises `ServerFull` if it only has to wait for another to close."""
+        connection = await self._log_in(AsyncConnection if is_async else Connection)
+        session = Session(connection)
+        try:
+            facts = await session.ask(_SET_UP.format(session.pgconn.backend_pid), ANSWER_TIMEOUT)
+        except BaseException as error:
+            session.pgconn.finish()
+            # A full pooler accepts the login, and then holds the first statement back.
+            if isinstance(error, NoAnswer) or _says_full(error):
+                raise ServerFull("the pooler has no free connection to the server") from error
+            raise
+        is_direct, is_read_committed, session_settings = json.loads(facts or "")
+        baseline = Baseline.of(session, is_direct, is_read_committed, session_settings or {})
+        return OwnSession.taking_over(connection, baseline, is_async=is_async)
+
+    async def _log_in(self, kind: Any) -> Any:
+        while True:
+            tried = self._parameters
+            try:
+                return await settle(kind.connect(**tried))
+            except OperationalError as error:
+                if _says_full(error):
+                    raise ServerFull(str(error)) from None
+                if not is_transient(error) and self._follows_settings:
+                    self._read_credentials()
+                if self._parameters == tried:
+                    raise
+
+    def _read_credentials(self) -> None:
+        """Take a rotated user and password from the settings, if they still name this server."""
+        with suppress(SettingsError):  # the file is being written; the refusal is the news
+            if url := settings.read_again().postgres.url:
+                latest = parameters(url.get_secret_value())
+                blank = {"user": None, "password": None}
+                if latest | blank == self._parameters | blank:
+                    self._parameters = latest
+
+
+def _says_full(error: BaseException) -> bool:
+    return isinstance(error, OperationalError) and bool(_FULL.search(str(error)))
 
 
 def configured_url() -> str:
@@ -40,31 +116,19 @@ def configured_url() -> str:
 
 
 def parameters(url: str) -> dict[str, Any]:
-    """libpq's parameters for `url`. Those that it names win over ours."""
+    """libpq's parameters for `url`. Those that it or libpq's own variables name win over ours."""
     try:
-        given = conninfo_to_dict(url)
+        given = conninfo_to_dict(url and for_libpq(url))
     except (ProgrammingError, UnicodeError):  # libpq's message quotes the URL, password and all
         raise SettingsError(
             "the PostgreSQL URL can't be read; check the names of its parameters, "
             "and percent-encode any special character in its password"
         ) from None
-    failover = {"target_session_attrs": "read-write"} if "," in str(given.get("host")) else {}
-    return {**_DEFAULTS, **failover, **given}
-
-
-async def connect(url: str, *, is_async: bool) -> Session:
-    kind: Any = AsyncConnection if is_async else Connection
-    session = Session(await settle(kind.connect(**parameters(url))))
-    try:
-        direct = await session.ask(
-            _SERVER_KEEPALIVES.format(session.pgconn.backend_pid), ANSWER_TIMEOUT
-        )
-    except BaseException:
-        session.pgconn.finish()
-        raise
-    if direct != "t":  # many poolers lose a prepared statement between transactions
-        session.connection.prepare_threshold = None
-    return session
+    except ValueError as error:
+        raise SettingsError(f"the PostgreSQL URL {error}") from None
+    hosts = str(given.get("host") or os.environ.get("PGHOST"))
+    ours = _DEFAULTS | ({"target_session_attrs": "read-write"} if "," in hosts else {})
+    return {k: v for k, v in ours.items() if not os.environ.get(_VARIABLES.get(k, ""))} | given
 
 
 async def is_read_only(session: Session) -> bool:

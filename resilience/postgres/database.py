@@ -1,12 +1,13 @@
 """`AsyncDatabase` and its sync twin."""
 
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from psycopg import AsyncConnection, Connection
 
+from resilience.contexts import async_context_manager
 from resilience.policy.durations import DurationLike
 from resilience.postgres.keys import LockKey
 from resilience.postgres.lease import Lease
@@ -30,7 +31,7 @@ class _Held(Generic[C]):
     @property
     def connection(self) -> C:
         """The lock's own connection. Work on it can't commit once the lock is gone."""
-        return cast(C, self._lease.session.connection)
+        return cast(C, self._lease.loan.connection)
 
     @property
     def lost(self) -> bool:
@@ -42,13 +43,14 @@ class AsyncLock(_Held[AsyncConnection[Any]]):
         self, key: str, work: AsyncWork[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """`AsyncDatabase.once`, on the lock's own connection."""
-        return cast(T, await self._store.once(key, work, args, kwargs, self._lease.session))
+        return cast(T, await self._store.once(key, work, args, kwargs, self._lease, is_async=True))
 
 
 class Lock(_Held[Connection[Any]]):
     def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """`Database.once`, on the lock's own connection."""
-        return cast(T, run_blocking(self._store.once(key, work, args, kwargs, self._lease.session)))
+        once = self._store.once(key, work, args, kwargs, self._lease, is_async=False)
+        return cast(T, run_blocking(once))
 
 
 class _Lazy:
@@ -62,7 +64,7 @@ class _Lazy:
     @property
     def _store(self) -> Store:
         with self._mutex:
-            self._opened = self._opened or Store(*self._arguments, is_async=self._is_async)
+            self._opened = self._opened or Store(*self._arguments)
             return self._opened
 
     def _close(self) -> None:
@@ -70,10 +72,19 @@ class _Lazy:
         if store:
             store.close()
 
-    @asynccontextmanager
-    async def _lock(self, kind: type[L], *arguments: Any) -> AsyncIterator[L]:
+    @async_context_manager
+    async def _lock(
+        self,
+        kind: type[L],
+        key: LockKey,
+        timeout: DurationLike | None,
+        shared: bool,
+        cancel_on_loss: bool,
+    ) -> AsyncGenerator[L]:
         store = self._store
-        async with store.lock(*arguments) as lease:
+        async with store.lock(
+            key, timeout, shared, cancel_on_loss, is_async=self._is_async
+        ) as lease:
             yield kind(store, lease)
 
 
@@ -86,8 +97,11 @@ class AsyncDatabase(_Lazy):
     _is_async = True
 
     def connection(self) -> AbstractAsyncContextManager[AsyncConnection[Any]]:
-        """A live connection, committed at the end of the block and rolled back on an error."""
-        return self._store.connection()
+        """A live connection, committed at the end of the block and rolled back on an error.
+
+        After the block it can't be used, and nothing that it set reaches the next borrower.
+        """
+        return self._store.connection(is_async=True)
 
     def lock(
         self,
@@ -112,7 +126,7 @@ class AsyncDatabase(_Lazy):
         A repeat returns the stored result, as the work's return type, for as long as
         `[postgres] receipt_retention`. What the work does outside `connection` may happen again.
         """
-        return cast(T, await self._store.once(key, work, args, kwargs))
+        return cast(T, await self._store.once(key, work, args, kwargs, is_async=True))
 
     async def close(self) -> None:
         """Close the idle connections now, and the others as they come back."""
@@ -131,7 +145,7 @@ class Database(_Lazy):
     _is_async = False
 
     def connection(self) -> AbstractContextManager[Connection[Any]]:
-        return Blocking(self._store.connection())
+        return Blocking(self._store.connection(is_async=False))
 
     def lock(
         self,
@@ -144,7 +158,7 @@ class Database(_Lazy):
         return Blocking(self._lock(Lock, key, timeout, shared, cancel_on_loss))
 
     def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return cast(T, run_blocking(self._store.once(key, work, args, kwargs)))
+        return cast(T, run_blocking(self._store.once(key, work, args, kwargs, is_async=False)))
 
     def close(self) -> None:
         self._close()

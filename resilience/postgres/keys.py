@@ -10,12 +10,21 @@ class PrivateKey:
 
     text: str
     template: str
+    as_written: str | None = None
+    """The key with its values spelled as they were sent, which is the lock that 0.1.0 takes."""
 
     def __repr__(self) -> str:
         return repr(self.template)
 
 
 LockKey = str | int | tuple[int, int] | PrivateKey
+
+
+def spellings(key: LockKey) -> list[LockKey]:
+    """Each lock that must be taken to hold `key`."""
+    if isinstance(key, PrivateKey) and key.as_written not in (None, key.text):
+        return [key, PrivateKey(key.as_written or "", key.template)]
+    return [key]
 
 
 def shown(key: LockKey) -> object:

@@ -6,15 +6,17 @@ that vanished. A live holder pings, and one that gets no answer knows before the
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextvars import copy_context
 from time import monotonic
 
-from psycopg import Error
+from psycopg import Error, ProgrammingError
 
+from resilience.contexts import context_manager
 from resilience.errors import LockLost
 from resilience.postgres.keys import LockKey, shown
-from resilience.postgres.session import ANSWER_TIMEOUT, Session
+from resilience.postgres.lending import ConnectionReturned, Loan, OwnSession
+from resilience.postgres.session import ANSWER_TIMEOUT
 from resilience.telemetry import locks as telemetry
 from resilience.twins import interrupt, pause, run_blocking
 
@@ -22,23 +24,31 @@ LEASE = 10
 PING_EVERY = 2.0
 LOOK_EVERY = 0.1
 
-BEGIN_LEASE = (
-    f"SET idle_session_timeout = '{LEASE}s'; SET idle_in_transaction_session_timeout = '{LEASE}s'"
+TIMEOUTS = dict.fromkeys(
+    ("idle_session_timeout", "idle_in_transaction_session_timeout"), f"{LEASE}s"
 )
-END_LEASE = "RESET idle_session_timeout; RESET idle_in_transaction_session_timeout"
+
+
+class LossInterrupt(BaseException):
+    """Interrupts a thread that has lost its lock. `except Exception` and retries let it pass."""
 
 
 class Lease:
-    def __init__(self, session: Session, key: LockKey, *, cancel_on_loss: bool) -> None:
+    """A lock that is held, from the start of its block to the end."""
+
+    def __init__(self, session: OwnSession, key: LockKey, *, cancel_on_loss: bool) -> None:
         self.session = session
+        self.loan = Loan(session)
         self.key = key
         self.lost = False
+        self.interrupted = False
         self.on_loss: Callable[[], object] = lambda: None
         self._cancel_on_loss = cancel_on_loss
-        self._cancelled = False
         self._ended = False
         self._mutex = threading.Lock()
+        self._in_once = threading.Lock()
         self._holder_task = asyncio.current_task() if session.is_async else None
+        self._earlier_cancellations = self._holder_task.cancelling() if self._holder_task else 0
         self._holder_thread = threading.get_ident()
         self._keeper: asyncio.Task[None] | None = None
         if session.is_async:
@@ -47,16 +57,37 @@ class Lease:
             keep = (run_blocking, self._keep())
             threading.Thread(target=copy_context().run, args=keep, daemon=True).start()
 
+    @context_manager
+    def one_transaction(self) -> Generator[None]:
+        """Reserve the connection for one `once`. A second would share its transaction."""
+        if self._ended:
+            raise ConnectionReturned("this lock can't be used: its block has ended")
+        if not self._in_once.acquire(blocking=False):
+            raise ProgrammingError("a lock runs one once() at a time; wait for the one before")
+        try:
+            yield
+        finally:
+            self._in_once.release()
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a `once` is running on the lock's connection."""
+        return self._in_once.locked()
+
+    def stop_interrupting(self) -> None:
+        """From now on, a loss is only recorded."""
+        with self._mutex:
+            self._cancel_on_loss = False
+
     def end(self) -> bool:
-        """The body is over. Returns whether we, and nobody else, had cancelled it."""
+        """The block is over. Returns whether we, and nobody else, had cancelled its task."""
         with self._mutex:
             self._ended = True
-            if not self._cancelled:
-                return False
-            if self._holder_task:
-                return self._holder_task.uncancel() == 0
-            interrupt(self._holder_thread, None)
-            return True
+            if self.interrupted and self._holder_task:
+                return self._holder_task.uncancel() <= self._earlier_cancellations
+            if self.interrupted:
+                interrupt(self._holder_thread, None)
+            return False
 
     def dismiss_keeper(self) -> None:
         if self._keeper:
@@ -88,8 +119,8 @@ class Lease:
             telemetry.lost(shown(self.key), error)
             self.on_loss()
             if self._cancel_on_loss:
-                self._cancelled = True
+                self.interrupted = True
                 if self._holder_task:
                     self._holder_task.cancel()
                 else:
-                    interrupt(self._holder_thread, LockLost)
+                    interrupt(self._holder_thread, LossInterrupt)

@@ -2,20 +2,19 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from contextvars import ContextVar
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from psycopg import Error
-
-from resilience.errors import LockLost, LockTimeout
+from resilience.contexts import async_context_manager
+from resilience.errors import LockTimeout, Permanent
 from resilience.postgres.advisory import AdvisoryLock, timed_out
-from resilience.postgres.keys import LockKey, as_arguments
-from resilience.postgres.lease import BEGIN_LEASE, END_LEASE, Lease
-from resilience.postgres.pool import Pool, PoolTimeout, commit, roll_back
-from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, Session
+from resilience.postgres.keys import LockKey, as_arguments, spellings
+from resilience.postgres.lease import TIMEOUTS, Lease, LossInterrupt
+from resilience.postgres.lending import OwnSession
+from resilience.postgres.pool import Pool, PoolTimeout
 from resilience.telemetry import locks as telemetry
 from resilience.twins import Gate
 
@@ -27,22 +26,23 @@ _holding = ContextVar("holding", default=False)
 
 
 class Locks:
-    def __init__(self, pool: Pool, *, is_async: bool) -> None:
+    """Takes and releases the leased locks of one pool."""
+
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._is_async = is_async
         self._queues: WeakValueDictionary[str, Gate] = WeakValueDictionary()
         self._mutex = threading.Lock()
 
-    @asynccontextmanager
+    @async_context_manager
     async def hold(
-        self, key: LockKey, timeout: float, *, shared: bool, cancel_on_loss: bool
-    ) -> AsyncIterator[Lease]:
+        self, key: LockKey, timeout: float, shared: bool, cancel_on_loss: bool, *, is_async: bool
+    ) -> AsyncGenerator[Lease]:
         since = monotonic()
         queue = self._queue_for(key, shared)
-        if not await queue.enter(timeout):
+        if not await queue.enter(timeout, is_async=is_async):
             raise _timed_out(key, timeout, since)
         try:
-            session, lock = await self._acquire(key, shared, timeout, since)
+            session, lock = await self._acquire(key, shared, timeout, since, is_async)
             telemetry.waited(since, acquired=True)
             lease = Lease(session, key, cancel_on_loss=cancel_on_loss)
             failure, we_cancelled = None, False
@@ -52,12 +52,11 @@ class Locks:
                     yield lease
                 finally:
                     we_cancelled = lease.end()
-                if lease.lost and session.has_uncommitted_work:
-                    raise lease.error()
-                await commit(session)
+                await _commit(lease)
             except BaseException as error:
                 failure = error
-                if we_cancelled and isinstance(error, asyncio.CancelledError | LockLost):
+                is_ours = we_cancelled and isinstance(error, asyncio.CancelledError)
+                if is_ours or (lease.interrupted and isinstance(error, LossInterrupt)):
                     raise lease.error() from None
                 raise
             finally:
@@ -69,25 +68,30 @@ class Locks:
 
     def _queue_for(self, key: LockKey, shared: bool) -> Gate:
         """This process's takers of one key queue here, so that only the first needs a connection."""
-        gate = Gate(1, is_async=self._is_async)
+        gate = Gate(1)
         with self._mutex:
             return gate if shared else self._queues.setdefault(as_arguments(key), gate)
 
     async def _acquire(
-        self, key: LockKey, shared: bool, timeout: float, since: float
-    ) -> tuple[Session, AdvisoryLock]:
+        self, key: LockKey, shared: bool, timeout: float, since: float, is_async: bool
+    ) -> tuple[OwnSession, AdvisoryLock]:
         deadline = since + timeout
         while True:
+            left = max(deadline - monotonic(), 0)
             try:
                 session = await self._pool.take(
-                    max(deadline - monotonic(), 0), overdraw=_holding.get()
+                    left, is_async=is_async, for_lock=True, overdraw=_holding.get()
                 )
             except PoolTimeout as error:
                 raise _timed_out(key, timeout, since) from error
             try:
-                lock = AdvisoryLock(session, key, min(max(deadline - monotonic(), 0), TURN), shared)
-                if await lock.acquire():
-                    await session.run(BEGIN_LEASE, ANSWER_TIMEOUT)
+                wait = min(max(deadline - monotonic(), 0), TURN)
+                for spelling in spellings(key):
+                    if not await (lock := AdvisoryLock(session, spelling, wait, shared)).acquire():
+                        break
+                    session.needs_reset = True  # which releases every spelling
+                else:
+                    await session.set_timeouts(TIMEOUTS)
                     return session, lock
             except BaseException:
                 session.close()
@@ -100,22 +104,27 @@ class Locks:
     async def _release(
         self, lease: Lease, lock: AdvisoryLock, failure: BaseException | None
     ) -> None:
-        session, clean = lease.session, False
+        session, released = lease.session, False
+        lease.loan.end()
         try:
-            if not lease.lost:
-                try:
-                    await roll_back(session)
-                except Error:
-                    session.cut()
+            if not (lease.lost or lease.is_in_use):
+                await session.roll_back_or_cut()
                 await lock.release(failed=True)
-                with suppress(Error):
-                    await session.run(END_LEASE, CLEANUP_TIMEOUT)
-                    clean = True
+                released = True
         finally:
             lease.dismiss_keeper()
-            if not clean:
+            if not released:
                 session.close()
             await self._pool.give_back(session, failure)
+
+
+async def _commit(lease: Lease) -> None:
+    """The block has ended well. That is no success if it swallowed our interruption."""
+    if lease.interrupted or (lease.lost and lease.session.has_uncommitted_work):
+        raise lease.error()
+    if lease.is_in_use:
+        raise Permanent("the lock's block ended while its once() was still running; wait for it")
+    await lease.loan.commit()
 
 
 def _timed_out(key: LockKey, timeout: float, since: float) -> LockTimeout:

@@ -16,15 +16,17 @@ from psycopg.pq import TransactionStatus
 from resilience.errors import SetupError, Transient
 from resilience.policy.durations import spell
 from resilience.policy.faults import sqlstate
-from resilience.postgres.connecting import connect
-from resilience.postgres.session import CLEANUP_TIMEOUT, Session
-from resilience.twins import Gate, settle
+from resilience.postgres.connecting import Server, ServerFull
+from resilience.postgres.lending import OwnSession
+from resilience.postgres.session import CLEANUP_TIMEOUT
+from resilience.twins import Gate, pause
 
 TRUSTED_FOR = 1.0
 """A connection that has been idle for longer is pinged, in case its server vanished in silence."""
-LONGEST_IDLE = 600.0
-_ATTRIBUTES = ("row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold")
-_MODES = dict.fromkeys(("isolation_level", "read_only", "deferrable"))
+MAX_IDLE = 15.0
+"""Idle connections but one are closed after this long, since others may be waiting for them."""
+FULL_SERVER_PAUSE = 2.0
+"""How long a caller waits for one of our connections before it asks a full server again."""
 
 
 class PoolTimeout(Transient, OperationalError):
@@ -32,106 +34,117 @@ class PoolTimeout(Transient, OperationalError):
 
 
 class Pool:
-    def __init__(self, url: str, size: int, *, is_async: bool, autocommit: bool = False) -> None:
-        self._modes = _MODES | {"autocommit": autocommit}
-        self._url = url
+    """Up to `size` connections for work and as many for locks, for threads and tasks alike.
+
+    The two limits are apart, so that neither waiters nor holders of a lock can take the connection
+    that a holder needs. The idle connections serve both.
+    """
+
+    def __init__(self, server: Server, size: int) -> None:
+        self._server = server
         self._size = size
-        self._is_async = is_async
         self._closed = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._pid = os.getpid()
-        self._gate = Gate(self._size, is_async=self._is_async)
-        self._idle: deque[tuple[Session, float]] = deque()
+        self._gates = {for_lock: Gate(self._size) for for_lock in (False, True)}
+        self._full_server_queue = Gate(1)
+        self._idle: deque[tuple[OwnSession, float]] = deque()
 
-    async def take(self, timeout: float, *, overdraw: bool = False) -> Session:
+    async def take(
+        self, timeout: float, *, is_async: bool, for_lock: bool = False, overdraw: bool = False
+    ) -> OwnSession:
         """A live connection, which must be given back. `overdraw` goes past the size, if need be."""
         if self._closed:
             raise SetupError("the database has been closed")
         if self._pid != os.getpid():  # after a fork, the sockets are the parent's
             self._start_afresh()
+        gate, deadline = self._gates[for_lock], monotonic() + timeout
         if overdraw:
-            self._gate.push_in()
-        elif not await self._gate.enter(timeout):
+            gate.push_in()
+        elif not await gate.enter(timeout, is_async=is_async):
             raise PoolTimeout(f"all {self._size} connections were in use for {spell(timeout)}")
         try:
-            return await self._reuse() or await self._open()
+            session = await self._find(deadline, is_async)
         except BaseException:
-            self._gate.leave()
+            gate.leave()
             raise
+        session.holds_lock = for_lock
+        return session
 
-    async def give_back(self, session: Session, error: BaseException | None = None) -> None:
-        """Roll back what is open. Never raises but for a cancellation, and never hangs."""
+    async def give_back(self, session: OwnSession, error: BaseException | None = None) -> None:
+        """Roll back and reset. Never raises but for a cancellation, and never hangs."""
+        gate, session.holds_lock = self._gates[session.holds_lock], False
+        # A write that was refused shows a server that is no longer the primary.
+        demoted = error is not None and sqlstate(error) == "25006"
         reusable = False
         try:
-            with suppress(errors.Error):
-                await roll_back(session)
-                await self._reset(session)
-                # A write that was refused shows a server that is no longer the primary.
-                demoted = error is not None and sqlstate(error) == "25006"
-                reusable = session.status == TransactionStatus.IDLE and not demoted
+            # Whoever is still in a statement has outlived their loan, and is not waited for.
+            if not (demoted or self._closed or session.is_busy):
+                with suppress(errors.Error):
+                    await session.roll_back()
+                    reusable = session.status == TransactionStatus.IDLE
         finally:
             if reusable and not self._closed:
                 self._idle.append((session, monotonic()))
             else:
                 session.close()
-            self._gate.leave()
+            gate.leave()
 
     def close(self) -> None:
         self._closed = True
         if self._pid == os.getpid():
-            self._close_idle(0)
+            self._close_idle(0, keep=0)
 
-    async def _open(self) -> Session:
-        session = await connect(self._url, is_async=self._is_async)
-        self._attributes = {name: getattr(session.connection, name) for name in _ATTRIBUTES}
-        await self._reset(session)
-        return session
+    def close_spare(self) -> None:
+        """Close the connections that have been idle for long."""
+        self._close_idle(MAX_IDLE, keep=1)
 
-    async def _reuse(self) -> Session | None:
-        self._close_idle(LONGEST_IDLE)
+    async def _find(self, deadline: float, is_async: bool) -> OwnSession:
+        """Reuse a connection or open one. While the server is full, wait for one of ours."""
+        must_queue = self._full_server_queue.is_full
+        while True:
+            if must_queue:
+                session = await self._wait_for_idle(deadline, is_async)
+            else:
+                session = await self._reuse(is_async)
+            try:
+                return session or await self._server.connect(is_async=is_async)
+            except ServerFull as error:
+                if monotonic() >= deadline:
+                    raise PoolTimeout("the server had no room for another connection") from error
+                must_queue = True
+
+    async def _wait_for_idle(self, deadline: float, is_async: bool) -> OwnSession | None:
+        deadline = min(deadline, monotonic() + FULL_SERVER_PAUSE)
+        if await self._full_server_queue.enter(max(deadline - monotonic(), 0), is_async=is_async):
+            try:
+                while not self._idle and monotonic() < deadline:
+                    await pause(0.005, is_async=is_async)
+            finally:
+                self._full_server_queue.leave()
+        return await self._reuse(is_async)
+
+    async def _reuse(self, is_async: bool) -> OwnSession | None:
+        self.close_spare()
         while True:
             try:
                 session, since = self._idle.pop()
             except IndexError:
                 return None
+            session = session.for_next_user(is_async=is_async)
             try:
                 session.check_open()
                 if session.has_input() or monotonic() - since > TRUSTED_FOR:
                     await session.ping(CLEANUP_TIMEOUT)
             except errors.Error:
                 session.close()
-                self._close_idle(0)  # what ended one has most likely ended them all
+                self._close_idle(0, keep=0)  # what ended one has most likely ended them all
             else:
                 return session
 
-    async def _reset(self, session: Session) -> None:
-        connection = session.connection
-        for name, value in self._attributes.items():
-            setattr(connection, name, value)
-        for name, value in self._modes.items():
-            if getattr(connection, name) != value:
-                await settle(getattr(connection, f"set_{name}")(value))
-
-    def _close_idle(self, longer_than: float) -> None:
+    def _close_idle(self, longer_than: float, *, keep: int) -> None:
         with suppress(IndexError):
-            while monotonic() - self._idle[0][1] >= longer_than:
+            while len(self._idle) > keep and monotonic() - self._idle[0][1] >= longer_than:
                 self._idle.popleft()[0].close()
-
-
-async def roll_back(session: Session) -> None:
-    if session.in_transaction:
-        await session.run("ROLLBACK", CLEANUP_TIMEOUT)
-
-
-async def commit(session: Session) -> None:
-    """Commit what is open, and raise where psycopg would drop the work in silence."""
-    if session.status == TransactionStatus.INERROR:
-        raise errors.InFailedSqlTransaction(
-            "nothing was committed: a statement failed, and its error was swallowed"
-        )
-    if session.may_have_lost_work:
-        raise OperationalError("nothing was committed: the connection was lost")
-    if session.has_uncommitted_work:
-        await settle(session.connection.commit())

@@ -17,7 +17,7 @@ from weakref import WeakSet
 
 from psycopg import AsyncConnection, Connection, OperationalError, errors, pq, waiting
 from psycopg.pq import ExecStatus, TransactionStatus
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
 AnyConnection = Connection[Any] | AsyncConnection[Any]
 
@@ -29,7 +29,11 @@ CLEANUP_TIMEOUT = 1.5
 _TICK = 0.1
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
-_closed_while_idle: "WeakSet[AnyConnection]" = WeakSet()
+_closed_while_idle: "WeakSet[PGconn]" = WeakSet()
+
+
+class NoAnswer(OperationalError):
+    """The server did not answer a statement of ours in time."""
 
 
 class Session:
@@ -37,12 +41,21 @@ class Session:
         self.connection = connection
         self.pgconn = connection.pgconn
         self.is_async = isinstance(connection, AsyncConnection)
-        self.encoding = connection.info.encoding
+        self._is_pinging = False
         self._users_transaction = False
+
+    @property
+    def encoding(self) -> str:
+        return self.pgconn._encoding
 
     @property
     def status(self) -> int:
         return self.pgconn.transaction_status
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether somebody is in the middle of a statement, other than a ping of ours."""
+        return self.connection.lock.locked() and not self._is_pinging
 
     @property
     def in_transaction(self) -> bool:
@@ -57,10 +70,7 @@ class Session:
     @property
     def may_have_lost_work(self) -> bool:
         """Whether it has closed, for all we know with a transaction open."""
-        connection = self.connection
-        return (
-            connection.closed and not connection.autocommit and connection not in _closed_while_idle
-        )
+        return self.connection.closed and self.pgconn not in _closed_while_idle
 
     def quote(self, text: str) -> str:
         """`text` as an SQL literal."""
@@ -78,19 +88,40 @@ class Session:
         return None
 
     async def run(self, sql: str, timeout: float = math.inf) -> list[PGresult]:
+        """Run statements, and raise the error of the one that fails."""
+        self.raise_any(results := await self.exchange(sql, timeout))
+        return results
+
+    async def exchange(self, sql: str, timeout: float = math.inf) -> list[PGresult]:
         """Run statements. An exchange that is cut short leaves the connection abandoned."""
         deadline = time.monotonic() + timeout
-        if not await self._take_turn(timeout):
+        if not await self.take_turn(timeout):
             raise OperationalError("the connection is busy with another query")
         return await self._run_in_turn(sql, deadline)
 
-    async def ping(self, timeout: float) -> None:
-        """Send an empty query, which leaves any transaction as it is. A busy connection needs none."""
-        busy = self.status == TransactionStatus.ACTIVE or self.pgconn.pipeline_status
-        if not busy and await self._take_turn(0):
-            await self._run_in_turn("", time.monotonic() + timeout)
+    def raise_any(self, results: list[PGresult]) -> None:
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise errors.error_from_result(result, self.encoding)
 
-    async def _take_turn(self, timeout: float) -> bool:
+    async def ping(self, timeout: float) -> None:
+        """Make a round trip that leaves any transaction as it is. A busy connection needs none."""
+        busy = self.status == TransactionStatus.ACTIVE or self.pgconn.pipeline_status
+        if not busy and await self.take_turn(0):
+            self._is_pinging = True
+            try:
+                results = await self._run_in_turn(
+                    self._ping_statement(), time.monotonic() + timeout
+                )
+            finally:
+                self._is_pinging = False
+            self.raise_any(results)
+
+    def _ping_statement(self) -> str:
+        return ""
+
+    async def take_turn(self, timeout: float) -> bool:
+        """Acquire the lock that psycopg holds for each statement. False if the time ran out."""
         if isinstance(self.connection, Connection):
             return self.connection.lock.acquire(timeout=-1 if timeout == math.inf else timeout)
         lock = self.connection.lock
@@ -112,13 +143,10 @@ class Session:
         except BaseException:
             self.abandon(in_turn=True)
             if was_idle:
-                _closed_while_idle.add(self.connection)
+                _closed_while_idle.add(self.pgconn)
             raise
         finally:
             self.connection.lock.release()
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                raise errors.error_from_result(result, self.encoding)
         return results
 
     def _exchange(self, sql: bytes, deadline: float) -> Generator[Any, Any, list[PGresult]]:
@@ -136,7 +164,7 @@ class Session:
                         self.check_open()
                     pgconn.consume_input()
                 elif time.monotonic() > deadline and not self.has_input():
-                    raise OperationalError("the server did not answer in time")
+                    raise NoAnswer("the server did not answer in time")
             if (result := pgconn.get_result()) is None:
                 return results
             results.append(result)
@@ -164,7 +192,7 @@ class Session:
     def close_after_commit(self) -> None:
         """For a commit that is known to have happened, though its reply never came."""
         self.close()
-        _closed_while_idle.add(self.connection)
+        _closed_while_idle.add(self.pgconn)
 
     def close(self) -> None:
         """Close a connection of our own. If another thread is using it, make that fail instead."""
@@ -182,7 +210,7 @@ class Session:
         """
         self.cut()
         if self.status == TransactionStatus.IDLE:
-            _closed_while_idle.add(self.connection)
+            _closed_while_idle.add(self.pgconn)
         if not self.has_uncommitted_work and (in_turn or not self.connection.lock.locked()):
             self.pgconn.finish()
 

@@ -1,7 +1,6 @@
 """The one watch, for each process, on whether `[postgres] url` is in an outage."""
 
 import os
-import re
 import threading
 import time
 from contextlib import closing, suppress
@@ -10,7 +9,7 @@ from math import inf
 from psycopg import Error
 
 from resilience.policy.faults import is_transient
-from resilience.postgres.connecting import connect, is_read_only, parameters
+from resilience.postgres.connecting import Server, ServerFull, is_read_only
 from resilience.telemetry import log, metrics
 from resilience.telemetry.failure import Redacted
 from resilience.twins import pause, run_blocking
@@ -22,7 +21,7 @@ class Watch:
     """Probes when asked, and then for as long as the database is down. Times are monotonic."""
 
     def __init__(self, url: str) -> None:
-        parameters(url)
+        self._server = Server()
         self.url = url
         self.down_since: float | None = None
         self.up_since = -inf
@@ -46,7 +45,7 @@ class Watch:
         while True:
             began = time.monotonic()
             with suppress(Exception):  # such as a broken log stream; callers are waiting for us
-                self._record(run_blocking(_why_down(self.url)))
+                self._record(run_blocking(_why_down(self._server)))
             with self._mutex:
                 self._answered = began
                 needed = self.down_since is not None or self._asked > began
@@ -67,15 +66,15 @@ class Watch:
             log.info("outage.ended", duration=round(duration, 3))
 
 
-async def _why_down(url: str) -> str | None:
+async def _why_down(server: Server) -> str | None:
     """None if a writable server answers, even if only to turn us away."""
     try:
-        with closing(await connect(url, is_async=False)) as session:
+        with closing(await server.connect(is_async=False)) as session:
             return "the server is read-only" if await is_read_only(session) else None
+    except ServerFull:  # the connections that pools already have still work
+        return None
     except Error as error:
-        # On a full server, the connections that pools already have still work.
-        full = re.search("too many (clients|connections)|connection slots", str(error))
-        return Redacted.of(error).message if is_transient(error) and not full else None
+        return Redacted.of(error).message if is_transient(error) else None
 
 
 _watches: dict[int, Watch] = {}  # by process id, since a thread does not survive a fork

@@ -16,9 +16,16 @@ from resilience.policy.policy import Policy
 from resilience.retry.guard import Guard
 from resilience.retry.outage import Outages, attempt_by_the_clock
 from resilience.retry.waiting_room import WaitingRoom, rooms
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import attempt_arguments, searchable
 from resilience.telemetry.retries import FailedAttempt, recovered
-from resilience.temporal.failures import QUIET, SHORTEST_DELAY, HandedBack, as_application_error
+from resilience.temporal.failures import (
+    QUIET,
+    SHORTEST_DELAY,
+    Converted,
+    HandedBack,
+    as_application_error,
+    standing_for,
+)
 from resilience.twins import run_blocking
 
 _inside: ContextVar[bytes | None] = ContextVar("inside", default=None)
@@ -60,7 +67,7 @@ class ActivityAttempt:
     async def run(self, body: Callable[[], Awaitable[Any]]) -> Any:
         room = rooms[self.info.task_queue][self.is_async]
         room.arrive(self.info.task_token)
-        token = _inside.set(self.info.task_token)
+        token, arguments = _inside.set(self.info.task_token), attempt_arguments.set(self.arguments)
         try:
             if self.guard.needs_database:
                 await self._wait_for_database(room)
@@ -76,50 +83,61 @@ class ActivityAttempt:
             return result
         finally:
             _inside.reset(token)
+            attempt_arguments.reset(arguments)
             room.running.discard(self.info.task_token)
-        raise failure  # outside the `except`, or the SDK would log the original as its context
+        raise failure  # outside the `except`, where the original would be an unsuppressed context
 
     def passes_untouched(self, error: Exception) -> bool:
         return isinstance(error, ApplicationError) or is_cancellation(error)
 
-    def retry_after(self, redacted: Redacted, delay: float) -> ApplicationError:
+    def retry_after(self, converted: Converted, delay: float) -> ApplicationError:
         wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
-        return as_application_error(redacted, next_retry_delay=wait, category=QUIET)
+        return as_application_error(
+            converted.redacted, *converted.details, next_retry_delay=wait, category=QUIET
+        )
 
     async def _wait_for_database(self, room: WaitingRoom) -> None:
         """Return when the body should run, or hand the attempt back to Temporal."""
         outages = Outages.current()
         if not (outages and outages.hold() and (policy := self.guard.policy()).max_attempts > 1):
             return
-        if await room.wait(self.info, outages.hold, self.started) or self._is_workflows_last:
+        is_last = self._is_workflows_last
+        if await room.wait(self.info, outages.hold, self.started, is_last=is_last) or is_last:
             return
         delay = outages.calendar.book() if outages.hold() else 0
         if self._workflow_limit and delay:  # attempts are scarce, so spend them slowly
-            delay = max(delay, policy.delay(self.info.attempt))
+            attempt = self.info.attempt
+            delay = max(delay, policy.delay(attempt), self._workflow_interval(attempt))
         raise HandedBack("DatabaseOutage", "waiting for the database", delay)
 
     async def hand_over(self, error: Exception) -> ApplicationError:
-        policy = self.guard.policy()
-        decision = await self._decide(policy, error)
-        if isinstance(decision, Retry) and self._workflow_forbids_retry(error):
+        policy, converted = self.guard.policy(), Converted.of(error, searchable(()))
+        decision = (
+            GiveUp("permanent")
+            if converted.non_retryable
+            else await self._decide(policy, error, converted.min_delay)
+        )
+        if isinstance(decision, Retry) and self._workflow_forbids_retry(converted.redacted.type):
             decision = GiveUp("retry_policy")
         failed = FailedAttempt(
             self.guard.name,
             self.number,
             min(policy.max_attempts, self._workflow_limit or policy.max_attempts),
             error,
-            Redacted.of(error, self.arguments),
+            converted.redacted,
             self.info.workflow_id,
         )
         if isinstance(decision, GiveUp):
-            failed.gave_up(decision.reason, self.elapsed)
+            failed.failed_for_good(decision.reason, self.elapsed)
             # Where the workflow's own policy ends it, let Temporal say so in the failure.
             final = decision.reason != "retry_policy"
-            return as_application_error(failed.redacted, non_retryable=final)
-        failed.retry_scheduled(decision.delay)
-        return self.retry_after(failed.redacted, 0 if Guard.instant else decision.delay)
+            failure = as_application_error(failed.redacted, *converted.details, non_retryable=final)
+        else:
+            failed.retry_scheduled(decision.delay)
+            failure = self.retry_after(converted, 0 if Guard.instant else decision.delay)
+        return standing_for(error, failure)
 
-    async def _decide(self, policy: Policy, error: Exception) -> Retry | GiveUp:
+    async def _decide(self, policy: Policy, error: Exception, min_delay: float) -> Retry | GiveUp:
         attempt, elapsed = self.number, self.elapsed
         on_database = is_database_error(error) and policy.retries(error)
         self.guard.needs_database |= on_database
@@ -130,19 +148,34 @@ class ActivityAttempt:
             if on_database:
                 await outages.look_into(error, is_async=self.is_async)
                 if outages.hold():
-                    return Retry(outages.calendar.book())
+                    return Retry(max(outages.calendar.book(), self._workflow_interval(attempt)))
             queued = self.info.started_time - self.info.current_attempt_scheduled_time
             calm = outages.since_the_last(self.started - queued.total_seconds(), unseen=was_held)
             sat_through_it = monotonic() - elapsed < outages.watch.up_since
             if outages.watch.down_since is None and (on_database or sat_through_it or was_held):
                 attempt = attempt_by_the_clock(policy, error, calm, at_most=attempt)
                 elapsed = min(elapsed, calm)
-        return decide(policy, error, attempt, elapsed)
+        min_delay = max(min_delay, self._workflow_interval(attempt))
+        return decide(policy, error, attempt, elapsed, min_delay=min_delay)
 
-    def _workflow_forbids_retry(self, error: Exception) -> bool:
+    def _workflow_interval(self, attempt: int) -> float:
+        """The wait that the workflow asks for. Temporal fills in 1 s and 2.0 if it asks for none."""
+        theirs = self.info.retry_policy
+        first = theirs.initial_interval.total_seconds() if theirs else 0
+        if theirs is None or (first, theirs.backoff_coefficient) == (1, 2):
+            return 0
+        longest = (
+            theirs.maximum_interval.total_seconds() if theirs.maximum_interval else 100 * first
+        )
+        try:
+            return min(first * theirs.backoff_coefficient ** (attempt - 1), longest)
+        except OverflowError:
+            return longest
+
+    def _workflow_forbids_retry(self, error_type: str) -> bool:
         stricter = self.info.retry_policy
         forbidden = stricter.non_retryable_error_types if stricter else None
-        return self._is_workflows_last or type(error).__name__ in (forbidden or ())
+        return self._is_workflows_last or error_type in (forbidden or ())
 
     @property
     def _workflow_limit(self) -> int:

@@ -80,6 +80,11 @@ def _named(word: str) -> str:
 
 
 def _unix(minute: str, hour: str, day: str, month: str, weekday: str) -> Iterable[Calendar]:
+    if re.search(r"(?<![A-Z])(L|LW|W)(?![A-Z])|#", f"{day} {weekday}"):
+        field = fields.DAY if re.search("[LW#]", day) else fields.WEEKDAY
+        raise field.error(
+            "L, W and # need Quartz's six fields, with the seconds first, as in 0 15 21 L * ?"
+        )
     calendar = Calendar(
         minutes=fields.UNIX_MINUTE.read(minute),
         hours=fields.UNIX_HOUR.read(hour),

@@ -108,7 +108,9 @@ def _declare(
         raise refusal(name, "run", f"{what}; {suggest(table.run or name, startable)}")
     thing = startable[table.run]
     try:
-        input = Target.of(thing).encode(NO_INPUT if table.input is None else table.input)
+        input = Target.of(thing).encode(
+            table.input if "input" in table.model_fields_set else NO_INPUT
+        )
     except InvalidInput as error:
         raise refusal(name, "input", f"is wrong: {error}") from None
     is_ours = isinstance(thing, str) or Job.of(thing)

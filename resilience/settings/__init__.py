@@ -5,7 +5,7 @@ from typing import Any
 from resilience.settings.layered import Settings
 from resilience.settings.sources import Layer, local_layer, read_layers
 
-__all__ = ["Settings", "configure", "current", "use_local_stack"]
+__all__ = ["Settings", "configure", "current", "read_again", "use_local_stack"]
 
 _configured: dict[str, Any] = {}
 _local: list[Layer] = []
@@ -18,6 +18,11 @@ def current() -> Settings:
     if _current is None:
         _current = _read(_configured)
     return _current
+
+
+def read_again() -> Settings:
+    """The settings as their sources stand now. Those that the process uses don't change."""
+    return _read(_configured)
 
 
 def configure(**tables: dict[str, Any]) -> None:

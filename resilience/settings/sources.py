@@ -25,6 +25,10 @@ LOCAL_FOLDER = Path(".resilience")
 LOCAL_STACK = "local stack"
 LARGEST_FILE = 4 * 2**20
 
+# What Kubernetes puts into every pod for a Service whose name begins with "resilience".
+_SERVICE_VARIABLE = re.compile(
+    r"\w+_(service_host|service_port\w*|port_\d+_(tcp|udp|sctp)\w*)=.*|\w+_port=(tcp|udp|sctp)://.*"
+)
 _UNCHECKED: dict[str, Any] = dict.fromkeys(TABLES, (dict[str, Any], {}))
 _Variables = create_model(
     "_Variables",
@@ -132,7 +136,9 @@ def _variables(origin: str, source: EnvSettingsSource) -> Layer:
     """`RESILIENCE_RETRY__JITTER=0` is `[retry] jitter = "0"`. An empty variable is an unset one."""
     prefix = PREFIX.lower()
     names = {
-        name[len(prefix) :].split("__")[0] for name in source.env_vars if name.startswith(prefix)
+        name[len(prefix) :].split("__")[0]
+        for name, value in source.env_vars.items()
+        if name.startswith(prefix) and not _SERVICE_VARIABLE.fullmatch(f"{name}={value}")
     }
     strays = dict.fromkeys(names - TABLES.keys() - {"settings"}, "")
     return Layer(origin, strays | source(), shared=True, variables=True)

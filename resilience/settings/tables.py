@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from resilience.policy.durations import Duration
 from resilience.policy.policy import Policy
 from resilience.policy.values import Listed, Number, Table, Text
+from resilience.settings.postgres_url import for_libpq
 from resilience.settings.schedule_tables import SchedulesTable, UnitsTable
 
 Count = Annotated[int, Field(ge=1), Number]
@@ -31,10 +32,7 @@ class RetryTable(Policy):
 
 
 def _connection_string(url: SecretStr) -> SecretStr:
-    text = url.get_secret_value().strip()
-    if not re.match(r"postgres(ql)?://|\w+\s*=", text):
-        raise ValueError("should look like postgresql://user:password@host:5432/database")
-    return SecretStr(text)
+    return SecretStr(for_libpq(url.get_secret_value()))
 
 
 def _address(address: str) -> str:

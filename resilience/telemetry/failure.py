@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from resilience.credentials import hide_secrets
-from resilience.telemetry.redaction import redact
+from resilience.telemetry.redaction import redact, searchable
 
 LONGEST_CHAIN = 6
 
@@ -19,6 +19,7 @@ class Redacted:
 
     @classmethod
     def of(cls, error: BaseException, arguments: object = (), depth: int = 1) -> "Redacted":
+        arguments = searchable(arguments)
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         if isinstance(error, BaseExceptionGroup):
             cause = error.exceptions[0]
@@ -41,6 +42,6 @@ class Redacted:
 
 def _message(error: BaseException, arguments: object) -> str:
     try:
-        return redact(str(error), arguments)
+        return redact(str(error), arguments, error)
     except Exception:  # a broken __str__ or argument must not hide the job's own error
         return "(the message could not be shown)"

@@ -17,6 +17,6 @@ def worker_lost(
     redacted = Redacted("WorkerLost", error.message, None, None)
     failed = FailedAttempt(job, attempt, limit, error, redacted, id)
     if delay is None:
-        failed.gave_up("worker_lost", 0)
+        failed.failed_for_good("worker_lost", 0)
     else:
         failed.retry_scheduled(delay)

@@ -4,6 +4,7 @@ from time import monotonic
 
 from resilience.telemetry import log, metrics
 from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import redact
 
 
 def waited(since: float, *, acquired: bool) -> None:
@@ -15,10 +16,17 @@ def waited(since: float, *, acquired: bool) -> None:
 def lost(lock: object, why: BaseException | str) -> None:
     metrics.lock_losses.add(1)
     log.warning(
-        "lock.lost", lock=lock, error=why if isinstance(why, str) else Redacted.of(why).message
+        "lock.lost",
+        lock=_shown(lock),
+        error=why if isinstance(why, str) else Redacted.of(why).message,
     )
 
 
 def release_failed(lock: object, error: BaseException) -> None:
     metrics.failed_releases.add(1)
-    log.warning("lock.release_failed", lock=lock, error=Redacted.of(error).message)
+    log.warning("lock.release_failed", lock=_shown(lock), error=Redacted.of(error).message)
+
+
+def _shown(lock: object) -> object:
+    """A key may have been made from the running job's arguments."""
+    return lock if (shown := redact(str(lock))) == str(lock) else shown

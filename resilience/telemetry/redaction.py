@@ -1,19 +1,30 @@
 """Takes secrets and a job's arguments out of text that is about to leave the process."""
 
 import re
-from collections.abc import Iterator, Mapping, MutableSequence
-from dataclasses import fields, is_dataclass
-from datetime import date
-from decimal import Decimal
-from pathlib import PurePath
-from types import FunctionType, ModuleType
-from uuid import UUID
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import get_args
 
-from pydantic import BaseModel
+from pydantic import ValidationError
+from pydantic_core.core_schema import ErrorType
 
-from resilience.credentials import SHORTEST_VALUE, Span, hide_secrets
+from resilience.credentials import Span, hide_secrets
+from resilience.telemetry.arguments import WORD, Arguments
+from resilience.telemetry.wording import own_words
 
 LONGEST_MESSAGE = 1000
+
+attempt_arguments: ContextVar[object] = ContextVar("attempt_arguments", default=())
+"""The arguments of the running job or activity. Whatever it calls may have them in its errors."""
+
+DISCREET_ERRORS = set(get_args(ErrorType)) - {
+    "assertion_error",
+    "bytes_invalid_encoding",
+    "union_tag_invalid",
+    "uuid_parsing",
+    "value_error",
+}
+"""The types of pydantic error whose message never quotes the input."""
 
 # Where PostgreSQL, SQLAlchemy and pydantic go on to quote rows, statements and inputs.
 _QUOTED_DATA = re.compile(
@@ -22,63 +33,47 @@ _QUOTED_DATA = re.compile(
 )
 
 
-def redact(text: str, arguments: object = ()) -> str:
-    """One printable line of `text`, with no credential and no value found in `arguments`."""
-    text = _QUOTED_DATA.sub("", text[: 8 * LONGEST_MESSAGE])
-    spans = [span for value in set(_values(arguments)) for span in _find(value, text)]
-    text = " ".join(hide_secrets(text, spans).split())
+def searchable(arguments: object) -> Arguments:
+    """`arguments` and those of the running attempt, ready for any number of calls of `redact`."""
+    if isinstance(arguments, Arguments):
+        return arguments
+    return Arguments(arguments, attempt_arguments.get())
+
+
+def redact(text: str, arguments: object = (), error: BaseException | None = None) -> str:
+    """One printable line of `text`, with no credential and no value found in `arguments`.
+
+    If `text` is the message of `error`, more of its own words can be told apart, and are kept.
+    """
+    text = _QUOTED_DATA.sub("", text[: 4 * LONGEST_MESSAGE])
+    text = " ".join(hide_secrets(text, _data(text, searchable(arguments), error)).split())
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return text if len(text) <= LONGEST_MESSAGE else text[:LONGEST_MESSAGE] + "…"
 
 
-def _find(value: str, text: str) -> Iterator[Span]:
-    """Where `value` stands. A short one must stand alone; a long one may have been cut off."""
-    if len(value) < SHORTEST_VALUE:
+def _data(text: str, arguments: Arguments, error: BaseException | None) -> Iterator[Span]:
+    if not (found := set(arguments.find(text))):
         return
-    head = value[:32]
-    start = text.find(head)
-    while start >= 0:
-        end = start + len(head)
-        while end < len(text) and end - start < len(value) and text[end] == value[end - start]:
-            end += 1
-        if len(value) >= 8 or not (text[start - 1 : start].isalnum() or text[end:][:1].isalnum()):
+    foreign = list(text)
+    for start, end in own_words(text, error):
+        foreign[start:end] = " " * (end - start)
+    rest = "".join(foreign)
+    for start, end in found:
+        if WORD.search(rest, start, end) or not WORD.search(text, start, end):
             yield start, end
-        start = text.find(head, end)
 
 
-def _values(arguments: object) -> Iterator[str]:
-    """Each scalar inside `arguments`, in the forms that a message would show it."""
-    seen: dict[int, object] = {}
-    pending = [(arguments, False)]
-    while pending:
-        item, in_object = pending.pop()
-        if item is None or isinstance(item, bool | type | ModuleType | FunctionType):
-            continue
-        if isinstance(item, bytes):
-            yield repr(item[: 8 * LONGEST_MESSAGE])[2:-1]
-        elif isinstance(item, str):
-            yield from (str(item), repr(item[: 8 * LONGEST_MESSAGE])[1:-1])
-        elif isinstance(item, int | float | Decimal | UUID | date | PurePath):
-            yield str(item) if not isinstance(item, int) or item.bit_length() < 4096 else ""
-        elif id(item) not in seen:
-            seen[id(item)] = item
-            if isinstance(item, Mapping):
-                pending += [(value, in_object) for value in list(item.values())]
-                # A key that looks like a field's name is not data.
-                pending += [(key, in_object) for key in list(item) if not str(key).isidentifier()]
-            elif isinstance(item, MutableSequence | tuple | set | frozenset):
-                pending += [(value, in_object) for value in list(item)]
-            elif is_dataclass(item):
-                pending += [(getattr(item, f.name, None), in_object) for f in fields(item)]
-            elif isinstance(item, BaseModel):
-                pending += [(value, in_object) for _, value in item]
-            elif hasattr(item, "get_secret_value"):
-                pending.append((item.get_secret_value(), in_object))
-            elif hasattr(item, "ListFields"):  # protobuf
-                pending += [(value, in_object) for _, value in item.ListFields()]
-            elif not in_object:
-                # One level only: a client or a connection leads on to the whole program.
-                slots = (
-                    name for cls in type(item).__mro__ for name in vars(cls).get("__slots__", ())
-                )
-                pending += [(getattr(item, name, None), True) for name in ("__dict__", *slots)]
+def describe_refusal(error: ValueError, value: object) -> str:
+    """Why `value` was refused, without any of it. A user's validator may quote it."""
+    arguments = searchable(value)
+    if not isinstance(error, ValidationError):
+        return redact(str(error), arguments, error)
+    problems = []
+    for problem in error.errors(include_input=False, include_url=False)[:5]:
+        raised = problem.get("ctx", {}).get("error")
+        cause = raised if isinstance(raised, BaseException) else None
+        place = redact(".".join(map(str, problem["loc"])), arguments)
+        is_pydantics_own = problem["type"] in DISCREET_ERRORS
+        reason = problem["msg"] if is_pydantics_own else redact(problem["msg"], arguments, cause)
+        problems.append(f"{place}: {reason}" if place else reason)
+    return "; ".join(problems)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resilience.policy.faults import sqlstate
-from resilience.telemetry import log, metrics
+from resilience.telemetry import log, metrics, sentry
 from resilience.telemetry.failure import Redacted
 
 
@@ -30,6 +30,11 @@ class FailedAttempt:
             elapsed=round(elapsed, 3),
             exception=self.redacted.render(),
         )
+
+    def failed_for_good(self, reason: str, elapsed: float) -> None:
+        """Give up on durable work, which has no caller that the error could be raised to."""
+        self.gave_up(reason, elapsed)
+        sentry.capture(self.error, self.redacted, job=self.job, workflow_id=self.workflow_id)
 
     def _fields(self) -> dict[str, Any]:
         fields = {

@@ -1,6 +1,5 @@
 """Carries a trace across the gaps that Temporal's own interceptor can't see."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,29 +15,30 @@ def is_on() -> bool:
     return not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
 
 
+def is_tracing_interceptor(interceptor: object) -> bool:
+    return any("opentelemetry" in cls.__module__ for cls in type(interceptor).__mro__)
+
+
 def with_temporal_tracing(interceptors: Iterable[Any] = ()) -> list[Any]:
     """Adds Temporal's interceptor, if there is anywhere for spans to go and the user has not."""
     interceptors = list(interceptors)
-    theirs = any(
-        "opentelemetry" in cls.__module__ for each in interceptors for cls in type(each).__mro__
-    )
-    if theirs or not is_on():
+    if any(map(is_tracing_interceptor, interceptors)) or not is_on():
         return interceptors
     from temporalio.contrib.opentelemetry import TracingInterceptor
 
     return [*interceptors, TracingInterceptor()]
 
 
-def current() -> str | None:
+def current() -> dict[str, str]:
     """The current trace, to store with a job."""
     carrier: dict[str, str] = {}
     _W3C.inject(carrier)
-    return json.dumps(carrier) if carrier else None
+    return carrier
 
 
 @contextmanager
-def continuing(stored: str | None) -> Iterator[None]:
-    token = context.attach(_W3C.extract(json.loads(stored or "{}")))
+def continuing(stored: Mapping[str, Any]) -> Iterator[None]:
+    token = context.attach(_W3C.extract(stored))
     try:
         yield
     finally:

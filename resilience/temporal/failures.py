@@ -1,17 +1,29 @@
 """Errors as Temporal stores them."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
+from temporalio import activity
+from temporalio.api.failure.v1 import Failure
+from temporalio.common import RawValue
+from temporalio.converter import DataConverter, DefaultFailureConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from resilience.credentials import hide_secrets
 from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import redact
 
 # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
 SHORTEST_DELAY = 0.001
 # The SDK logs a warning of its own for a failure of any other category.
 QUIET = ApplicationErrorCategory.BENIGN
+
+worker_converter: ContextVar[DataConverter | None] = ContextVar("worker_converter", default=None)
+"""Set by the plugin, since a sync activity has no other way to its worker's converter."""
 
 
 class HandedBack(ApplicationError):
@@ -28,3 +40,45 @@ def as_application_error(redacted: Redacted, *details: Any, **options: Any) -> A
     # A traceback quotes source lines, and somebody may have typed a password into one.
     stack = redacted.stack()
     return error.with_traceback(redacted.traceback if hide_secrets(stack) == stack else None)
+
+
+@dataclass(frozen=True)
+class Converted:
+    """An error as the worker's failure converter describes it, redacted."""
+
+    redacted: Redacted
+    details: Sequence[RawValue] = ()
+    non_retryable: bool = False
+    min_delay: float = 0
+
+    @classmethod
+    def of(cls, error: BaseException, arguments: object) -> Self:
+        redacted = Redacted.of(error, arguments)
+        if (theirs := _by_custom_converter(error)) is None:
+            return cls(redacted)
+        info, message = theirs.application_failure_info, redact(theirs.message, arguments, error)
+        return cls(
+            replace(redacted, type=info.type or redacted.type, message=message),
+            [RawValue(payload) for payload in info.details.payloads],
+            info.non_retryable,
+            info.next_retry_delay.ToTimedelta().total_seconds(),
+        )
+
+
+def _by_custom_converter(error: BaseException) -> Failure | None:
+    with suppress(Exception):  # there is no client, or the user's converter is broken
+        converter = worker_converter.get() or activity.client().data_converter
+        if converter.failure_converter_class.__module__ != DefaultFailureConverter.__module__:
+            failure, payloads = Failure(), activity.payload_converter()
+            converter.failure_converter.to_failure(error, payloads, failure)
+            if failure.HasField("encoded_attributes"):
+                failure.message = payloads.from_payloads([failure.encoded_attributes])[0]["message"]
+            return failure
+    return None
+
+
+def standing_for(original: BaseException, failure: ApplicationError) -> ApplicationError:
+    """Let interceptors reach the real error. Converters and tracebacks skip a suppressed context."""
+    vars(failure)["original"] = failure.__context__ = original
+    failure.__suppress_context__ = True
+    return failure

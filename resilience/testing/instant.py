@@ -1,13 +1,13 @@
 """Retries without the waiting."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 
+from resilience.contexts import context_manager
 from resilience.retry.guard import Guard
 
 
-@contextmanager
-def instant_retries() -> Iterator[None]:
+@context_manager
+def instant_retries() -> Generator[None]:
     """Skip every backoff in this process. Attempts, limits and log events stay as they are."""
     before, Guard.instant = Guard.instant, True
     try:

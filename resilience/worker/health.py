@@ -14,7 +14,7 @@ from temporalio.worker import Worker
 
 from resilience import settings
 from resilience.errors import SetupError
-from resilience.postgres.connecting import connect, is_read_only
+from resilience.postgres.connecting import Server, ServerFull, is_read_only
 from resilience.telemetry import exporters
 from resilience.telemetry.failure import Redacted
 
@@ -27,6 +27,7 @@ class Health:
     def __init__(self, stop: asyncio.Event) -> None:
         self.worker: Worker | None = None
         self._stop = stop
+        self._postgres = Server() if settings.current().postgres.url else None
         self._loop = asyncio.get_running_loop()
         self._checked: tuple[float, asyncio.Future[dict[str, str]]] | None = None
 
@@ -57,8 +58,8 @@ class Health:
 
     async def _check_servers(self) -> dict[str, str]:
         checks = {"temporal": self._temporal()}
-        if url := settings.current().postgres.url:
-            checks["postgres"] = _postgres(url.get_secret_value())
+        if self._postgres:
+            checks["postgres"] = _postgres(self._postgres)
         return dict(zip(checks, await asyncio.gather(*map(_verdict, checks.values())), strict=True))
 
     async def _temporal(self) -> str:
@@ -72,9 +73,12 @@ class Health:
         )
 
 
-async def _postgres(url: str) -> str:
-    with closing(await connect(url, is_async=True)) as session:
-        return "read-only" if await is_read_only(session) else "ok"
+async def _postgres(server: Server) -> str:
+    try:
+        with closing(await server.connect(is_async=True)) as session:
+            return "read-only" if await is_read_only(session) else "ok"
+    except ServerFull:  # it is up, and the worker's own connections may be what fills it
+        return "ok"
 
 
 async def _verdict(check: Awaitable[str]) -> str:

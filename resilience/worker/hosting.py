@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
+from temporalio.common import VersioningBehavior
 from temporalio.worker import PollerBehaviorSimpleMaximum, WorkerConfig
 
 from resilience import settings
@@ -15,11 +16,11 @@ from resilience.errors import SetupError
 from resilience.jobs.backend import Backend
 from resilience.jobs.bulk.batch import Batches
 from resilience.jobs.bulk.shards import dismiss, wake
-from resilience.jobs.bulk.workflows import MapWorkflow, ShardWorkflow
+from resilience.jobs.bulk.workflows import map_workflows
 from resilience.jobs.catalog import Catalog
 from resilience.jobs.definition import Job
 from resilience.jobs.performer import Performer
-from resilience.jobs.reconciler import Reconciler
+from resilience.jobs.reconciler import CONNECTIONS, Reconciler
 from resilience.jobs.submission import WORKFLOW
 from resilience.jobs.workflow import workflows_for
 from resilience.retry.decorator import resilient
@@ -28,6 +29,7 @@ from resilience.schedules.sync import keep_armed, sync
 from resilience.schedules.triggers import Custom
 from resilience.settings.schedule_tables import UnitsTable
 from resilience.telemetry import log
+from resilience.temporal.starting import note_worker
 from resilience.worker.lifespan import enter_lifespan
 
 DEFAULT_SLOTS = 100
@@ -47,8 +49,11 @@ class Hosting:
     def __init__(self, jobs: Iterable[Job], config: WorkerConfig) -> None:
         current = settings.current()
         self._task_queue = config["task_queue"]
-        no_units = UnitsTable.model_validate({})
-        catalog = Catalog(jobs, current.units if current.speaks_for(self._task_queue) else no_units)
+        # Units and schedules are not for a worker that has only the user's activities.
+        jobs = list(jobs)
+        only_activities = bool(config.get("activities")) and not (jobs or config.get("workflows"))
+        has_units = current.speaks_for(self._task_queue) and not only_activities
+        catalog = Catalog(jobs, current.units if has_units else UnitsTable.model_validate({}))
         catalog.prepare()
         workflows = {getattr(cls, WORKFLOW).name: cls for cls in config.get("workflows", ())}
         for name in workflows.keys() & set(catalog.names):
@@ -58,16 +63,23 @@ class Hosting:
             for name in catalog.names
         }
         workflows.pop(None, None)
-        self.schedules = declared(self._task_queue, workflows | ours)
+        self.schedules = [] if only_activities else declared(self._task_queue, workflows | ours)
         catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
         self._performer = Performer(catalog)
 
     def register(self, config: WorkerConfig) -> None:
         """A worker with nothing of ours to run keeps polling for just what it did."""
         performer, names = self._performer, self._performer.catalog.names
+        deployment = config.get("deployment_config")
+        is_versioned = (
+            deployment.use_worker_versioning if deployment else config.get("use_worker_versioning")
+        )
+        note_worker(config["client"], self._task_queue, is_versioned=bool(is_versioned))
         if not (names or self.schedules or (config.get("workflows") and config.get("activities"))):
             return
-        workflows = our_workflows(names)
+        if not (names or config.get("activities")):  # a schedule needs only a local activity
+            config["no_remote_activities"] = True
+        workflows = our_workflows(names, _versioning(config))
         batches = Batches(performer, config.get("max_concurrent_activities") or DEFAULT_SLOTS)
         activities: list[Any] = [performer.begin, performer.step, batches.run, wake, dismiss]
         config["workflows"] = [*config.get("workflows", ()), *workflows]
@@ -84,6 +96,7 @@ class Hosting:
                 cleanup.push_async_callback(_cancel, asyncio.create_task(chore))
 
             cleanup.callback(self._performer.close)
+            in_background(self._performer.close_spare_connections())
             self._performer.shared = await enter_lifespan(cleanup)
             if self.schedules:
                 changes = await resilient(sync, name="sync_schedules")(client, self.schedules)
@@ -91,14 +104,25 @@ class Hosting:
             for schedule in self.schedules:
                 if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
                     in_background(keep_armed(client, schedule))
-            backend = cleanup.enter_context(closing(Backend(client, self._task_queue)))
+            backend = cleanup.enter_context(closing(Backend(client, self._task_queue, CONNECTIONS)))
             if backend.has_table:
                 in_background(Reconciler(backend).run())
             yield
 
 
-def our_workflows(names: Iterable[str]) -> list[type]:
-    return [*workflows_for(names), MapWorkflow, ShardWorkflow]
+def our_workflows(
+    names: Iterable[str], versioning: VersioningBehavior = VersioningBehavior.UNSPECIFIED
+) -> list[type]:
+    return [*workflows_for(names, versioning), *map_workflows(versioning)]
+
+
+def _versioning(config: WorkerConfig) -> VersioningBehavior:
+    """A versioned worker with no default needs a behavior from us. Ours replay on any build."""
+    deployment, unspecified = config.get("deployment_config"), VersioningBehavior.UNSPECIFIED
+    is_versioned = deployment is not None and deployment.use_worker_versioning
+    if deployment and is_versioned and deployment.default_versioning_behavior == unspecified:
+        return VersioningBehavior.AUTO_UPGRADE
+    return unspecified
 
 
 async def _cancel(task: "asyncio.Task[None]") -> None:

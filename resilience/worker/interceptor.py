@@ -1,12 +1,12 @@
 """Heartbeats and log context, for our activities and no others."""
 
 import asyncio
-from collections.abc import Sequence
-from copy import deepcopy
+import inspect
 from typing import Any
 
 from structlog.contextvars import bound_contextvars
 from temporalio import activity
+from temporalio.converter import DataConverter
 from temporalio.worker import (
     ActivityInboundInterceptor,
     ActivityOutboundInterceptor,
@@ -15,56 +15,91 @@ from temporalio.worker import (
 )
 
 from resilience.retry.guard import Guard
-from resilience.retry.waiting_room import heartbeat_interval
+from resilience.retry.waiting_room import heartbeat_interval, is_our_heartbeat
+from resilience.temporal.failures import worker_converter
+from resilience.worker.hosting import Hosting
+
+HEARTBEAT_MARGIN = 5.0
+"""How long before its heartbeat timeout an activity gets its first heartbeat from us, at most."""
 
 
 class ResilienceInterceptor(Interceptor):
+    """One for each worker, so the plugin also finds the worker's `hosting` through it."""
+
+    def __init__(self, hosting: Hosting, converter: DataConverter) -> None:
+        self.hosting = hosting
+        self.converter = converter
+        self.self_heartbeating: set[str] = set()
+        """The types of activity that have been seen to send heartbeats of their own."""
+
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Inbound(next)
+        return _Inbound(next, self)
 
 
 class _Inbound(ActivityInboundInterceptor):
+    """Surrounds one attempt of an activity."""
+
+    def __init__(self, next: ActivityInboundInterceptor, owner: ResilienceInterceptor) -> None:
+        super().__init__(next)
+        self._owner = owner
+
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
-        self._heart = _Heart(outbound)
-        self.next.init(self._heart)
+        self._heartbeats = _Heartbeats(outbound, self._owner.self_heartbeating)
+        self.next.init(self._heartbeats)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        worker_converter.set(self._owner.converter)
         guard = Guard.of(input.fn)
         if guard is None:
             return await self.next.execute_activity(input)
         info = activity.info()
-        if not info.is_local:
-            self._heart.start(heartbeat_interval(info), info.heartbeat_details)
+        if not (info.heartbeat_details or _calls_heartbeat(input.fn)):
+            self._heartbeats.start(info)
         try:
             with bound_contextvars(
                 job=guard.name, workflow_id=info.workflow_id, attempt=info.attempt
             ):
                 return await self.next.execute_activity(input)
         finally:
-            self._heart.stop()
+            self._heartbeats.stop()
 
 
-class _Heart(ActivityOutboundInterceptor):
-    """Repeats the user's last details. `activity.heartbeat` would block the loop in a sync activity."""
+def _calls_heartbeat(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and "heartbeat" in code.co_names
 
-    _timer: asyncio.TimerHandle | None = None
 
-    def start(self, interval: float, details: Sequence[Any]) -> None:
-        self._interval, self._details = interval, deepcopy(details)
-        self._wait()
+class _Heartbeats(ActivityOutboundInterceptor):
+    """Keeps an activity alive that has a heartbeat timeout, and sends no heartbeat of its own.
+
+    In one that does, ours would hide a hang. They also let a cancellation in, so they begin only
+    when the activity is about to time out. `activity.heartbeat` would block the loop in a sync one.
+    """
+
+    def __init__(self, next: ActivityOutboundInterceptor, self_heartbeating: set[str]) -> None:
+        super().__init__(next)
+        self._self_heartbeating = self_heartbeating
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self, info: activity.Info) -> None:
+        self._info = info
+        if info.heartbeat_timeout and info.activity_type not in self._self_heartbeating:
+            timeout = info.heartbeat_timeout.total_seconds()
+            self._send_in(max(timeout / 2, timeout - HEARTBEAT_MARGIN))
 
     def stop(self) -> None:
         if self._timer:
             self._timer.cancel()
 
     def heartbeat(self, *details: Any) -> None:
-        if self._timer:
-            self._details = deepcopy(details)  # what they change later is not yet a checkpoint
+        if self._timer and not is_our_heartbeat.get():
+            self._self_heartbeating.add(self._info.activity_type)
+            self.stop()
         self.next.heartbeat(*details)
 
-    def _wait(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._interval, self._beat)
+    def _send_in(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._send)
 
-    def _beat(self) -> None:
-        self.next.heartbeat(*self._details)
-        self._wait()
+    def _send(self) -> None:
+        self.next.heartbeat()
+        self._send_in(heartbeat_interval(self._info))

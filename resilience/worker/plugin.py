@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from temporalio.client import Client, ClientConfig
-from temporalio.contrib.pydantic import PydanticPayloadConverter
-from temporalio.converter import DataConverter, DefaultPayloadConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
@@ -19,6 +17,7 @@ from resilience.retry.guard import Guard
 from resilience.retry.outage import Outages
 from resilience.retry.waiting_room import rooms
 from resilience.telemetry.tracing import with_temporal_tracing
+from resilience.temporal.converter import with_pydantic_support
 from resilience.worker.hosting import DEFAULT_SLOTS, Hosting, our_workflows
 from resilience.worker.interceptor import ResilienceInterceptor
 
@@ -27,9 +26,8 @@ class ResiliencePlugin(SimplePlugin):
     """Pass this to `Client.connect` or to `Worker`, but not to both.
 
     The worker then runs `jobs` (by default, every `@job` that has been imported), units,
-    schedules and the outbox.
-    It sends heartbeats for `@resilient` activities, binds their fields to structlog's context,
-    and uses the pydantic converter unless you chose another.
+    schedules and its task queue's outbox. It binds the fields of `@resilient` activities to
+    structlog's context, and lets the default payload converter carry pydantic models too.
     """
 
     def __init__(self, jobs: Iterable[Callable[..., Any]] | None = None) -> None:
@@ -39,12 +37,8 @@ class ResiliencePlugin(SimplePlugin):
         Outages.current()
         self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
         self._queues: dict[str, str] = {}
-        self._hostings: dict[str, Hosting] = {}
         super().__init__(
-            "resilience",
-            data_converter=_with_pydantic,
-            interceptors=[ResilienceInterceptor()],
-            workflow_runner=_with_passthrough,
+            "resilience", data_converter=with_pydantic_support, workflow_runner=_with_passthrough
         )
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
@@ -61,8 +55,10 @@ class ResiliencePlugin(SimplePlugin):
         for function in config.get("activities", ()):
             if guard := Guard.of(function):
                 guard.policy()
+        if self._jobs is None and self._definitions:
+            _refuse_half_a_queue(config)
         _count_slots(config)
-        hosting = self._hostings[config["task_queue"]] = Hosting(self._definitions, config)
+        hosting = Hosting(self._definitions, config)
         for schedule in hosting.schedules:
             if self._queues.setdefault(schedule.name, schedule.task_queue) != schedule.task_queue:
                 raise SetupError(
@@ -70,6 +66,8 @@ class ResiliencePlugin(SimplePlugin):
                     "task_queue, and give each worker a ResiliencePlugin(jobs=[...]) of its own"
                 )
         hosting.register(config)
+        interceptor = ResilienceInterceptor(hosting, config["client"].data_converter)
+        config["interceptors"] = [*config.get("interceptors", ()), interceptor]
         return config
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
@@ -79,12 +77,29 @@ class ResiliencePlugin(SimplePlugin):
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        async with self._hostings[worker.task_queue].running(worker.client):
+        config = worker.config(active_config=True)
+        *_, ours = (
+            each for each in config["interceptors"] if isinstance(each, ResilienceInterceptor)
+        )
+        async with ours.hosting.running(config["client"]):
             await next(worker)
 
     @property
     def _definitions(self) -> list[Job]:
         return list(defined.values()) if self._jobs is None else self._jobs
+
+
+def _refuse_half_a_queue(config: WorkerConfig) -> None:
+    """Jobs would make the worker poll for the other kind of task too, and fail those it lacks."""
+    has_workflows, has_activities = bool(config.get("workflows")), bool(config.get("activities"))
+    if has_workflows != has_activities and not config.get("no_remote_activities"):
+        has, lacks = ("workflows", "activities") if has_workflows else ("activities", "workflows")
+        raise SetupError(
+            f"the worker on {config['task_queue']} has {has} but no {lacks}, and jobs need both. "
+            f"If other workers run this queue's {lacks}, pass ResiliencePlugin(jobs=[]) here, and "
+            "run the jobs on a queue of their own. If none does, name the jobs: "
+            "ResiliencePlugin(jobs=[...])"
+        )
 
 
 def _job_of(function: Callable[..., Any]) -> Job:
@@ -99,13 +114,6 @@ def _count_slots(config: WorkerConfig) -> None:
         threads = getattr(config.get("activity_executor"), "_max_workers", slots)
         rooms[config["task_queue"]][True].slots = slots
         rooms[config["task_queue"]][False].slots = min(slots, threads)
-
-
-def _with_pydantic(converter: DataConverter | None) -> DataConverter:
-    converter = converter or DataConverter.default
-    if converter.payload_converter_class is not DefaultPayloadConverter:
-        return converter
-    return replace(converter, payload_converter_class=PydanticPayloadConverter)
 
 
 def _with_passthrough(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -330,5 +330,5 @@ async def test_a_cancellation_that_nobody_asked_for_is_a_failure(jobs, working, 
         raise asyncio.CancelledError
 
     async with working(stray):
-        with pytest.raises(JobFailed, match="CancelledError, unasked"):
+        with pytest.raises(JobFailed, match="CancelledError although it was not cancelled"):
             await (await jobs.run(stray)).result(timeout=20)

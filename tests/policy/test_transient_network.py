@@ -157,9 +157,10 @@ def test_tls_that_cannot_work_is_permanent(error_from, serve, behave):
 
 
 @pytest.mark.parametrize(
-    ("code", "transient"), [(socket.EAI_AGAIN, True), (socket.EAI_NONAME, False)]
+    ("code", "transient"),
+    [(socket.EAI_AGAIN, True), (socket.EAI_NONAME, True), (socket.EAI_SERVICE, False)],
 )
-def test_a_failed_lookup_is_transient_only_if_the_resolver_says_so(
+def test_a_failed_lookup_is_transient_unless_the_request_was_wrong(
     error_from, monkeypatch, code, transient
 ):
     def fail():

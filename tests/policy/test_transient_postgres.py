@@ -228,9 +228,9 @@ def test_a_host_that_denies_the_login_is_permanent_though_another_of_its_address
 @pytest.mark.parametrize(
     ("text", "transient"),
     [
-        ("failed to resolve host 'db': [Errno -2] Name or service not known", False),
+        ("failed to resolve host 'db': [Errno -2] Name or service not known", True),
         ("failed to resolve host 'certificate': [Errno -3] Temporary failure in name res", True),
-        ('could not translate host name "db" to address: Name or service not known\n', False),
+        ('could not translate host name "db" to address: Name or service not known\n', True),
         ('could not translate host name "db" to address: Temporary failure in name res\n', True),
         ("FATAL:  the database system is starting up", True),
         ("FATAL:  das Datenbanksystem fährt herunter", True),

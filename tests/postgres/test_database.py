@@ -17,11 +17,13 @@ async def test_a_block_commits_or_rolls_back(database, sql):
     db = database()
     async with db.connection() as connection:
         await settle(connection.execute("CREATE TABLE t AS SELECT 1"))
+        backends = {connection.info.backend_pid}
     with pytest.raises(KeyError):
         async with db.connection() as again:
             await settle(again.execute("DELETE FROM t"))
+            backends.add(again.info.backend_pid)
             raise KeyError
-    assert again is connection
+    assert len(backends) == 1
     assert sql("TABLE t") == [(1,)]
 
 
@@ -72,8 +74,10 @@ async def test_a_connection_to_a_demoted_server_is_dropped(database):
     db = database()
     with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
         async with db.connection() as connection:
+            demoted = connection.info.backend_pid
             await settle(connection.execute("SET TRANSACTION READ ONLY; CREATE TABLE t ()"))
-    assert connection.closed
+    async with db.connection() as connection:
+        assert connection.info.backend_pid != demoted
 
 
 async def test_a_wrong_password_is_permanent(database, url):

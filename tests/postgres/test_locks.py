@@ -7,7 +7,6 @@ import pytest
 
 from resilience import AsyncDatabase, Database, LockLost, LockTimeout
 from resilience.postgres import lease
-from resilience.postgres import locks as locks_module
 from resilience.twins import settle
 from tests.postgres.twins import value
 from tests.waiting import eventually, until
@@ -15,7 +14,8 @@ from tests.waiting import eventually, until
 
 @pytest.fixture
 def short_lease(monkeypatch):
-    monkeypatch.setattr(locks_module, "BEGIN_LEASE", lease.BEGIN_LEASE.replace("10s", "1s"))
+    for name in lease.TIMEOUTS:
+        monkeypatch.setitem(lease.TIMEOUTS, name, "1s")
     monkeypatch.setattr(lease, "PING_EVERY", 0.1)
     monkeypatch.setattr(lease, "ANSWER_TIMEOUT", 0.7)
 

@@ -16,17 +16,20 @@ from resilience.jobs import wire
 from resilience.jobs.attempt import JobAttempt
 from resilience.jobs.bulk import messages
 from resilience.jobs.bulk.messages import Batch, Report
+from resilience.jobs.bulk.shards import filled_inputs
 from resilience.jobs.calling import retry_in
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.execution import Execution
-from resilience.jobs.performer import PATIENCE, Performer, read_input, receipt_key
+from resilience.jobs.inputs import read_input, receipt_keys, with_generated_defaults
+from resilience.jobs.performer import PATIENCE, Performer
 from resilience.jobs.status import Failure
 from resilience.jobs.wire import Request
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.pool import PoolTimeout
 from resilience.retry.outage import Outages
 from resilience.telemetry import jobs as telemetry
+from resilience.telemetry.redaction import attempt_arguments
 from resilience.telemetry.retries import recovered
 from resilience.temporal.failures import HandedBack
 from resilience.twins import Gate
@@ -40,7 +43,7 @@ class Batches:
 
     def __init__(self, performer: Performer, slots: int) -> None:
         self.performer = performer
-        self._places = defaultdict[str, Gate](lambda: Gate(slots, is_async=True))
+        self._places = defaultdict[str, Gate](lambda: Gate(slots))
         self.alone = asyncio.Lock()
         """Suspects from different shards run apart, so that a crash has one."""
 
@@ -76,6 +79,7 @@ class BatchRun:
         self._info = activity.info()
         self._outages = Outages.current() if job.guard.policy().max_attempts > 1 else None
         self._unsent = Report()
+        self._filled: dict[int, str] = {}
         self._not_begun = 0
         self._told_all_begun = False
         self._leaving = asyncio.Event()
@@ -107,7 +111,8 @@ class BatchRun:
         raise HandedBack("Waiting", "waiting for the database or for another worker", 1)
 
     async def _run_all(self, items: list[messages.Item]) -> None:
-        if self._should_leave():
+        if self._should_leave() or not await self._fill_defaults(items):
+            self._leaving.set()
             return
         if self._batch.one_by_one:
             for item in items:
@@ -120,15 +125,38 @@ class BatchRun:
                 for item in items:
                     group.create_task(self._run_item(*item))
 
+    async def _fill_defaults(self, items: list[messages.Item]) -> bool:
+        """Store generated defaults in the shard's history. False if Temporal could not be reached."""
+        for index, text in items:
+            try:
+                if not messages.refusal_in(text) and (
+                    new := with_generated_defaults(self._job, text)
+                ):
+                    self._filled[index] = new
+            except InvalidInput as error:
+                self._filled[index] = messages.refused(str(error))
+        if not self._filled:
+            return True
+        try:
+            stored = await filled_inputs(activity.client(), self._info.workflow_id or "")
+        except RPCError:
+            return False
+        unsent, size = Report(), 0
+        for index in self._filled.keys() - stored.keys():
+            unsent.inputs[index] = self._filled[index]
+            if (size := size + len(self._filled[index])) > LARGEST_REPORT:
+                if not await self._send(unsent):
+                    return False
+                unsent, size = Report(), 0
+        self._filled |= stored
+        return not unsent.inputs or await self._send(unsent)
+
     async def _run_item(self, index: int, text: str) -> None:
         job, go = self._job, self._batch.go
-        id, receipt = (
-            f"{go.map_id}[{index}]",
-            receipt_key(self._info, go.lineage, f"{job.name}[{index}]", text.encode()),
-        )
+        id = f"{go.map_id}[{index}]"
         began, attempt = None, 1
         while not self._leaving.is_set():
-            await self._places.enter()
+            await self._places.enter(is_async=True)
             try:
                 if self._should_leave():
                     return
@@ -139,7 +167,6 @@ class BatchRun:
                     index,
                     text,
                     JobContext(id, job.name, attempt, shared=self._performer.shared),
-                    receipt,
                     began,
                 )
             finally:
@@ -153,14 +180,16 @@ class BatchRun:
                 await asyncio.wait_for(self._leaving.wait(), delay)
 
     async def _attempt(
-        self, index: int, text: str, context: JobContext, receipt: str, began: float
+        self, index: int, text: str, context: JobContext, began: float
     ) -> float | None:
         """The delay before another, or None once the item has its outcome."""
         job, value = self._job, None
         try:
-            if reason := messages.refusal_in(text):
+            if reason := messages.refusal_in(filled := self._filled.get(index, text)):
                 raise InvalidInput(reason)
-            value = read_input(job, text)
+            attempt_arguments.set(value := read_input(job, filled))
+            namespace, lineage = self._info.namespace, self._batch.go.lineage
+            receipt = receipt_keys(namespace, lineage, f"{job.name}[{index}]", job, text)
             self._unsent.results[index] = await self._execute(value, context, receipt)
         except Exception as error:
             if is_cancellation(error):
@@ -172,7 +201,7 @@ class BatchRun:
                 elapsed=monotonic() - began,
             )
             info = replace(self._info, workflow_id=context.id)
-            failure = await ItemAttempt(job.guard, info, value, request=request).hand_over(error)
+            failure = await ItemAttempt(job.guard, info, (), request=request).hand_over(error)
             if (delay := retry_in(failure)) is None:
                 self._unsent.failures[index] = Failure(failure.type or "", failure.message)
             return delay
@@ -180,7 +209,7 @@ class BatchRun:
             recovered(job.name, context.attempt, monotonic() - began)
         return None
 
-    async def _execute(self, value: object, context: JobContext, receipt: str) -> str:
+    async def _execute(self, value: object, context: JobContext, receipt: list[str]) -> str:
         job, performer = self._job, self._performer
         execution = Execution(job, value, context, messages.LARGEST_RESULT, performer.threads)
         while True:

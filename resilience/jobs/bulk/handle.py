@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from temporalio.common import RawValue
 
-from resilience.codec import codec_for
+from resilience.codec import PLAIN
 from resilience.errors import JobFailed, JobNotFound, JobStalled
-from resilience.jobs import wire
+from resilience.jobs import history, wire
 from resilience.jobs.backend import Backend, successor_of
 from resilience.jobs.bulk.messages import Manifest
 from resilience.jobs.bulk.reading import reports, unfinished
@@ -17,6 +17,7 @@ from resilience.jobs.persistence import persist
 from resilience.jobs.status import Failure, MapProgress
 from resilience.jobs.submission import Target
 from resilience.policy.durations import DurationLike
+from resilience.temporal.starting import with_headers
 
 if TYPE_CHECKING:
     from resilience.jobs.client import Jobs
@@ -48,7 +49,7 @@ class MapHandle(Generic[T]):
         backend = self._jobs._backend
         packed = await persist("status", read)
         return (
-            wire.unpack(MapProgress, packed)
+            history.read_progress(packed)
             if packed
             else MapProgress((await _manifest(backend, self.id)).total)
         )
@@ -65,10 +66,10 @@ class MapHandle(Generic[T]):
     async def outcomes(self) -> AsyncIterator[Outcome[T]]:
         """Each item's, in no fixed order, as they come. Those of an ended map can be read again."""
         backend = self._jobs._backend
-        codec = self._target.result if self._target else codec_for(Any)
+        codec = self._target.result if self._target else PLAIN
         async for report in reports(await backend.temporal(), await _manifest(backend, self.id)):
             for index, result in report.results.items():
-                yield Outcome(index, codec.decode(result))
+                yield Outcome(index, wire.read_result(codec, result, f"{self.id}[{index}]"))
             for index, failure in report.failures.items():
                 yield Outcome(index, error=failure)
 
@@ -90,9 +91,10 @@ async def retry_map(backend: Backend, id: str) -> str:
     manifest = await _manifest(backend, id)
     next_id, lineage = successor_of(id, manifest.lineage)
     client = await backend.temporal()
-    its_own = Backend(client, (await backend.record(id)).task_queue)
+    first = await history.started_with(client, id)
+    its_own = Backend(with_headers(client, first.headers), first.task_queue)
     items = unfinished(client, manifest)
-    await start_map(its_own, manifest.job, next_id, items, manifest.parallelism, lineage)
+    await start_map(its_own, Target.of(manifest.job), next_id, items, manifest.parallelism, lineage)
     return next_id
 
 

@@ -61,6 +61,8 @@ class Report:
     """Only slow and retrying items are left, so another shard can begin."""
     alone: int | None = None
     """The item that is about to run by itself, and is to blame if the worker dies."""
+    inputs: dict[int, str] = field(default_factory=dict)
+    """Items with their generated defaults filled in, stored before they run."""
 
 
 @dataclass(frozen=True)

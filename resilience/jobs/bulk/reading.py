@@ -46,7 +46,7 @@ async def unfinished(client: Client, manifest: Manifest) -> AsyncIterator[Item]:
     for number in range(manifest.shards):
         id = shard_id(manifest.prefix, number)
         succeeded = {index async for report in reports_of(client, id) for index in report.results}
-        _, items = await history.started_with(client, id)
+        items = (await history.started_with(client, id)).input
         for item in messages.split(items or "[]"):
             if item[0] not in succeeded:
                 yield item

@@ -73,7 +73,7 @@ async def _tallies(prefix: str, numbers: list[int]) -> RawValue:
             async for report in reports_of(activity.client(), shard_id(prefix, number)):
                 succeeded, failed = succeeded + len(report.results), failed + len(report.failures)
         tallies.append(Tally(number, succeeded, failed, ended=True))
-    return wire.raw(codec_for(list[Tally]).encode(tallies)[0])
+    return wire.raw(codec_for(list[Tally]).encode(tallies))
 
 
 async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:
@@ -123,3 +123,14 @@ async def reports_of(client: Client, id: str) -> AsyncIterator[Report]:
             if not is_transient(error):
                 raise
             await asyncio.sleep(0.5)
+
+
+async def filled_inputs(client: Client, id: str) -> dict[int, str]:
+    """The first `Report.inputs` that a running shard has stored for each item."""
+    inputs: dict[int, str] = {}
+    async for event in client.get_workflow_handle(id).fetch_history_events():
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name == messages.REPORT:
+            for text in await history.texts(client, signal.input.payloads):
+                inputs = codec_for(Report).decode(text).inputs | inputs
+    return inputs

@@ -10,7 +10,7 @@ from typing import Any
 
 from temporalio.service import RPCError
 
-from resilience.codec import MASKED_SECRET, codec_for
+from resilience.codec import codec_for
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history, wire
 from resilience.jobs.backend import Backend, is_not_found
@@ -25,19 +25,22 @@ FEWEST_ITEMS = 8
 LARGEST_SHARD = 500_000
 """In bytes, unless one item is larger. Temporal warns of a payload above 512 KiB."""
 AT_ONCE = 8
+SHARD_SUFFIX = 20
+"""The most bytes that a shard's id adds to its map's."""
 
 
 async def numbered(
     target: Target, items: Iterable[Any] | AsyncIterable[Any]
 ) -> AsyncIterator[Item]:
-    """Each item as JSON. The worker validates it."""
+    """Each item as JSON. One that would not arrive as it is fails alone, with the reason."""
 
     def encode(item: object) -> str:
         try:
-            text = target.input.dump(item).decode()
-            return target.input.encode(item)[0] if MASKED_SECRET in text else text
-        except ValueError:
-            return messages.refused(f"a {type(item).__name__} can't be sent as JSON")
+            return wire.encode(target.input, item, f"the input of {target.name}")
+        except InvalidInput as error:
+            return messages.refused(str(error))
+        except Exception as error:  # a user's validator
+            return messages.refused(f"the input of {target.name} raised {type(error).__name__}")
 
     refuse_scalars(items)
     index = 0
@@ -58,7 +61,7 @@ async def each(items: Iterable[Any]) -> AsyncIterator[Any]:
 
 async def start_map(
     backend: Backend,
-    job: str,
+    target: Target,
     id: str,
     items: AsyncIterable[Item],
     parallelism: int,
@@ -69,6 +72,7 @@ async def start_map(
     existing = await persist("run", lambda: manifest_of(backend, id))
     prefix, digest, count, total = f"{id}/{uuid.uuid4().hex[:8]}", blake2b(digest_size=16), 0, 0
     uploads: list[asyncio.Task[None]] = []
+    values = _ValueDigest(target)
     try:
         async for shard in _shards(items):
             text = messages.join(shard)
@@ -80,44 +84,75 @@ async def start_map(
                 uploads.append(asyncio.create_task(_start(backend, stored)))
                 if len(uploads) >= AT_ONCE:
                     await uploads.pop(0)
+            else:
+                values.add(shard)
             count, total = count + 1, total + len(shard)
         await asyncio.gather(*uploads)
     except Exception:
         await asyncio.gather(*uploads, return_exceptions=True)
         await _take_back(backend, prefix, 0 if existing else count)
         raise
-    ours = Manifest(
-        job,
-        lineage or Lineage(id, time.time()),
-        prefix,
-        count,
-        total,
-        digest.hexdigest(),
-        parallelism,
-    )
+    lineage = lineage or Lineage(id, time.time())
+    ours = Manifest(target.name, lineage, prefix, count, total, digest.hexdigest(), parallelism)
+    submission = Submission(Target.of(messages.MAP), id, wire.text(wire.pack(ours)))
     if existing is None:
         try:
-            return await _start(
-                backend, Submission(Target.of(messages.MAP), id, wire.text(wire.pack(ours)))
-            )
+            return await _start(backend, submission)
         except JobConflict:  # somebody used the id while we stored our items
+            await values.add_stored(backend, ours)
             await _take_back(backend, prefix, count)
-            existing = await persist("run", lambda: manifest_of(backend, id))
-    if existing is None or (existing.job, existing.digest) != (job, ours.digest):
-        raise JobConflict(f"the id {id} belongs to a map of another job or of other items")
-    return None
+    return await persist("run", lambda: _check_same(backend, submission, ours, values))
+
+
+class _ValueDigest:
+    """A digest of items that is the same for equal values, however their JSON is spelled."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.hash = blake2b(digest_size=16)
+
+    def add(self, items: Iterable[Item]) -> None:
+        for index, text in items:
+            self.hash.update(f"{index} {self.target.identity(text)}\n".encode())
+
+    async def add_stored(self, backend: Backend, manifest: Manifest) -> None:
+        for number in range(manifest.shards):
+            id = shard_id(manifest.prefix, number)
+            shard = await history.started_with(await backend.temporal(), id)
+            self.add(messages.split(shard.input or "[]"))
+
+
+async def _check_same(
+    backend: Backend, submission: Submission, ours: Manifest, values: _ValueDigest
+) -> None:
+    """Raise unless the map that already has our id is this one."""
+    id = submission.id
+    start = await history.started_with(await backend.temporal(), id)
+    theirs = _manifest_in(start, id)
+    await backend.check_same_queue(submission, start.task_queue)
+    if (theirs.job, theirs.total) == (ours.job, ours.total):
+        if theirs.digest == ours.digest:
+            return
+        stored = _ValueDigest(values.target)
+        await stored.add_stored(backend, theirs)
+        if stored.hash.digest() == values.hash.digest():
+            return
+    raise JobConflict(f"the id {id} belongs to a map of another job or of other items")
 
 
 async def manifest_of(backend: Backend, id: str) -> Manifest | None:
     try:
-        name, input = await history.started_with(await backend.temporal(), id)
+        return _manifest_in(await history.started_with(await backend.temporal(), id), id)
     except RPCError as error:
         if not is_not_found(error):
             raise
         return None
-    if name != messages.MAP or input is None:
+
+
+def _manifest_in(start: history.Start, id: str) -> Manifest:
+    if start.name != messages.MAP or start.input is None:
         raise JobConflict(f"the id {id} belongs to a job that is not a map")
-    manifest: Manifest = codec_for(Manifest).decode(input)
+    manifest: Manifest = codec_for(Manifest).decode(start.input)
     return manifest
 
 

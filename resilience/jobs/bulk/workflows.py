@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.common import RawValue
+from temporalio.common import RawValue, VersioningBehavior
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
@@ -28,10 +28,22 @@ STRAGGLERS = 4
 """Shards that have only slow items left may run up to this many times the parallelism."""
 LOOK_EVERY = timedelta(minutes=5)
 DISMISSED_AT_ONCE = 200
+_SLOTS = ("__dict__", "__weakref__")
 
 
-@workflow.defn(name=messages.MAP, sandboxed=False)
+def map_workflows(versioning: VersioningBehavior) -> list[type]:
+    """The two workflows, defined anew for each worker, whose versioning they follow."""
+    return [
+        workflow.defn(name=name, sandboxed=False, versioning_behavior=versioning)(
+            type(cls.__name__, (), {k: v for k, v in vars(cls).items() if k not in _SLOTS})
+        )
+        for name, cls in ((messages.MAP, MapWorkflow), (messages.SHARD, ShardWorkflow))
+    ]
+
+
 class MapWorkflow:
+    """Starts a map's shards a few at a time, and adds up their progress."""
+
     @workflow.init
     def __init__(self, packed: RawValue) -> None:
         self.manifest = wire.unpack(Manifest, packed)
@@ -122,7 +134,7 @@ class MapWorkflow:
 
     def _end(self, progress: MapProgress) -> RawValue:
         if progress.succeeded == progress.total:
-            return wire.raw(codec_for(MapProgress).encode(progress)[0])
+            return wire.raw(codec_for(MapProgress).encode(progress))
         if self.state.cancelled and workflow.cancellation_reason() is not None:
             raise asyncio.CancelledError
         # A run that continued as new was not itself asked to cancel, so it has to fail instead.
@@ -133,8 +145,9 @@ class MapWorkflow:
         )
 
 
-@workflow.defn(name=messages.SHARD, sandboxed=False)
 class ShardWorkflow:
+    """Holds up to 500 items and their outcomes, and runs them in one activity."""
+
     def __init__(self) -> None:
         self.go: Go | None = None
         self.succeeded: dict[int, bool] = {}

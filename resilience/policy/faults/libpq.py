@@ -3,8 +3,6 @@
 import re
 from collections import defaultdict
 
-from resilience.policy.faults.network import UNKNOWN_HOST
-
 _NEXT_FAILURE = re.compile(
     r"\n(?=- host: |connection to server |could not (?:translate host name|connect to server))"
 )
@@ -52,7 +50,7 @@ _MISUSE = (
     "too many open files",
 )
 _PERMANENT = re.compile(
-    "|".join((*_LOGIN_DENIED, *_BAD_SETTING, *_BAD_TLS, *_MISUSE, *UNKNOWN_HOST)), re.IGNORECASE
+    "|".join((*_LOGIN_DENIED, *_BAD_SETTING, *_BAD_TLS, *_MISUSE)), re.IGNORECASE
 )
 
 _CUT_CONNECTION = (

@@ -6,12 +6,10 @@ import socket
 
 from resilience.policy.faults.reading import attribute, is_a, look_up, message
 
-UNKNOWN_HOST = (
-    "Name or service not known",  # glibc
-    "No address associated with hostname",
-    "Name does not resolve",  # musl
-    "nodename nor servname provided",  # macOS
-)
+# A name that is unknown counts too: a container's name vanishes while it restarts.
+_TRANSIENT_LOOKUPS = {
+    getattr(socket, name, None) for name in ("EAI_AGAIN", "EAI_NONAME", "EAI_NODATA", "EAI_FAIL")
+} - {None}
 
 _TRANSIENT_ERRNOS = {
     errno.EADDRNOTAVAIL,  # the ephemeral ports have run out
@@ -82,7 +80,7 @@ def judge(error: BaseException) -> bool | None:
     if (verdict := look_up(error, _VERDICTS)) is not None:
         return verdict
     if isinstance(error, socket.gaierror):
-        return error.errno == socket.EAI_AGAIN
+        return error.errno in _TRANSIENT_LOOKUPS
     # Some builds of Python report a cut TLS connection as a plain SSLError.
     if is_a(error, "ssl.SSLError") and attribute(error, "reason") == "UNEXPECTED_EOF_WHILE_READING":
         return True

@@ -1,6 +1,5 @@
 """Errors of Temporal's client."""
 
-from resilience.policy.faults.network import UNKNOWN_HOST
 from resilience.policy.faults.reading import attribute, is_a, message
 
 _TRANSIENT_STATUSES = {"ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
@@ -16,7 +15,6 @@ _PERMANENT_AT_CONNECT = (
     "InvalidMessage",  # TLS to a plain port
     "PermissionDenied",
     "Unauthenticated",
-    *UNKNOWN_HOST,
 )
 
 

@@ -60,7 +60,7 @@ class Rig:
 
     async def _prepare_database(self) -> None:
         with closing(JobTable("default")) as table:
-            await table.prepare()  # or a fault would be spent on our own migration
+            await table.write("exists")  # or a fault would be spent on our own migration
         if not self._setup:
             return
         try:

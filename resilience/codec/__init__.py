@@ -1,0 +1,207 @@
+"""Typed values to JSON and back, unchanged or not at all."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from resilience.codec.comparison import difference
+from resilience.codec.identity import canonical
+from resilience.codec.records import fields_of, is_record, types_in
+
+_LOSSLESS = ConfigDict(
+    ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
+)
+
+
+class Changed(ValueError):
+    """A value would not be read back as it was given. The message names the field."""
+
+
+class Codec:
+    """Writes and reads the values of one annotation."""
+
+    def __init__(self, annotation: Any, config: ConfigDict | None = _LOSSLESS) -> None:
+        self.annotation = annotation
+        try:
+            self.adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)
+        except PydanticUserError:  # a model or a dataclass brings its own configuration
+            self.adapter = TypeAdapter(annotation)
+
+    def encode(self, value: object) -> str:
+        """JSON that `decode` turns back into `value`. Raises `ValueError` if there is none.
+
+        A value that is not of the annotation's type stands for what validation makes of it, as a
+        dict does for a model.
+        """
+        if isinstance(value, Iterator):
+            value = list(value)
+        try:
+            return self._checked(self.dump(value), value)
+        except ValueError as first:
+            # Aliases may differ between writing and reading, and a model writes infinity as null.
+            try:
+                plain = self.adapter.dump_python(value, mode="json", **_BY_NAME)
+                return self._checked(to_json(plain, inf_nan_mode="constants"), value)
+            except ValueError:
+                raise first from None
+
+    def dump(self, value: object) -> bytes:
+        """With no check that it can be read back."""
+        return self.adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
+
+    def decode(self, text: str | bytes) -> Any:
+        return self.adapter.validate_json(text, by_alias=True, by_name=True)
+
+    def validate(self, value: object) -> Any:
+        """The value of the annotation's type that `value` stands for."""
+        valid = self.adapter.validate_python(value, by_alias=True, by_name=True)
+        if type(valid) is tuple and Sequence in types_in(self.annotation, through_fields=False):
+            return list(valid)
+        return valid
+
+    def identity(self, text: str) -> str:
+        """Text that is the same for all JSON that stands for equal values."""
+        first = canonical(self.decode(text), self.annotation)
+        if first != text and self._has_records and first != self._canonical_again(text):
+            return canonical(from_json(text))  # a generated default is no part of what was sent
+        return first
+
+    def with_generated_defaults(self, text: str) -> str | None:
+        """`text` filled in, if it leaves out a default that can differ at each reading."""
+        if not self._has_records or (filled := self.dump(self.decode(text))) == text.encode():
+            return None
+        value = self.decode(text)
+        differs = canonical(value, self.annotation) != self._canonical_again(text)
+        may_differ = self._has_factories and len(filled) != len(text.encode())
+        return self.encode(self.decode(text)) if differs or may_differ else None
+
+    def _canonical_again(self, text: str) -> str:
+        return canonical(self.decode(text), self.annotation)
+
+    @functools.cached_property
+    def _has_records(self) -> bool:
+        return any(map(is_record, types_in(self.annotation)))
+
+    @functools.cached_property
+    def _has_factories(self) -> bool:
+        """Whether some default comes from a function, as today's date does."""
+        records = filter(is_record, types_in(self.annotation))
+        factories = (field.factory for record in records for field in fields_of(record))
+        return any(factory and not isinstance(factory, type) for factory in factories)
+
+    def _checked(self, data: bytes, value: object) -> str:
+        read = self.decode(data)
+        found = difference(value, read, _coerce)
+        if found and not self._stands_for(value, data, read):
+            raise Changed(str(found))
+        return data.decode()
+
+    def _stands_for(self, value: object, data: bytes, read: object) -> bool:
+        """Whether `value` is a way to write `read`, such as a dict for a model."""
+        if difference(value, from_json(data), _coerce) is None:
+            return not self._is_valid_as_it_is(value)
+        try:
+            meant = self.validate(value)
+        except ValidationError:
+            return False
+        if found := difference(meant, self.decode(data), _coerce):
+            # A generated default differs at each reading, and is no part of `value`.
+            if found == difference(self.decode(data), self.decode(data), _coerce):
+                return not is_record(type(value))
+            raise Changed(str(found))
+        return True
+
+    def _is_valid_as_it_is(self, value: object) -> bool:
+        try:
+            meant = self.adapter.validate_python(value, strict=True)
+        except ValidationError:
+            return False
+        return difference(value, meant, _coerce) is None
+
+
+_BY_NAME: dict[str, Any] = {"by_alias": False, "round_trip": True, "warnings": False}
+
+
+class PlainCodec(Codec):
+    """For a value whose reader asks for plain JSON values, or has types that we don't know."""
+
+    def __init__(self) -> None:
+        super().__init__(Any)
+
+    def encode(self, value: object) -> str:
+        """JSON for `value`, unless it would lose something that no reader could restore."""
+        if isinstance(value, Iterator):
+            value = list(value)
+        if is_record(type(value)):
+            try:
+                return codec_for(type(value)).encode(value)
+            except PydanticUserError:  # a dataclass whose annotations pydantic can't read
+                pass
+        data = self.dump(value)
+        _check_parts(value, from_json(data))
+        return data.decode()
+
+
+def _check_parts(value: object, written: Any) -> None:
+    if hasattr(value, "get_secret_value"):
+        raise Changed("it holds a secret, which JSON would turn into asterisks")
+    if is_record(type(value)):
+        if from_json(PLAIN.encode(value)) != written:
+            raise Changed(f"a field of the {type(value).__name__} in it would arrive changed")
+    elif isinstance(value, dict):
+        if len(value) != len(written):
+            raise Changed("it has two keys that JSON spells alike")
+        for pair in zip(value.values(), written.values(), strict=True):
+            _check_parts(*pair)
+    elif isinstance(value, list | tuple | set | frozenset):
+        for pair in zip(value, written, strict=True):
+            _check_parts(*pair)
+
+
+PLAIN = PlainCodec()
+
+
+def _coerce(value: object, annotation: Any) -> Any:
+    try:
+        return codec_for(annotation).validate(value)
+    except PydanticUserError as error:
+        raise ValueError("pydantic does not know the type") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached(annotation: Any) -> Codec:
+    return Codec(annotation)
+
+
+def codec_for(annotation: Any) -> Codec:
+    try:
+        hash(annotation)
+    except TypeError:
+        return Codec(annotation)
+    return _cached(annotation)
+
+
+def resolve(annotation: Any, function: Callable[..., Any]) -> Any:
+    """One of a function's annotations, as a type. The others may name types that aren't imported."""
+    if annotation is inspect.Signature.empty:
+        return Any
+    if isinstance(annotation, type):
+        return annotation
+    while isinstance(function, functools.partial):
+        function = function.func
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    holder = SimpleNamespace(__annotations__={"type": annotation})
+    return get_type_hints(holder, names, include_extras=True)["type"]
+
+
+def result_codec(function: Callable[..., Any]) -> Codec:
+    """For what `function` returns. With no annotation, that is read as plain JSON values."""
+    annotation = inspect.signature(function).return_annotation
+    return (
+        PLAIN if annotation is inspect.Signature.empty else codec_for(resolve(annotation, function))
+    )

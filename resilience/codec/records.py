@@ -1,0 +1,75 @@
+"""Looks inside pydantic models and dataclasses, which are called records here."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
+from typing_extensions import is_typeddict
+
+NO_DEFAULT: Any = PydanticUndefined
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One field of a record class."""
+
+    name: str
+    annotation: Any
+    default: Any = NO_DEFAULT
+    factory: Callable[..., Any] | None = None
+
+
+def is_record(kind: object) -> bool:
+    return isinstance(kind, type) and (
+        issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
+    )
+
+
+@lru_cache(maxsize=1024)
+def fields_of(kind: Any) -> tuple[Field, ...]:
+    """The fields of a record, a TypedDict or a named tuple. Other classes have none."""
+    if issubclass(kind, BaseModel):
+        return tuple(_from_pydantic(name, info) for name, info in kind.model_fields.items())
+    if not (is_record(kind) or is_typeddict(kind) or hasattr(kind, "_fields")):
+        return ()
+    hints = dict.fromkeys(getattr(kind, "__annotations__", ()), Any)
+    with suppress(NameError):
+        hints = get_type_hints(kind)
+    if not dataclasses.is_dataclass(kind):
+        return tuple(Field(name, hint) for name, hint in hints.items())
+    return tuple(_from_dataclass(f, hints.get(f.name, Any)) for f in dataclasses.fields(kind))
+
+
+def _from_pydantic(name: str, info: FieldInfo) -> Field:
+    return Field(name, info.annotation, info.default, info.default_factory)
+
+
+def _from_dataclass(field: dataclasses.Field[Any], hint: Any) -> Field:
+    if isinstance(field.default, FieldInfo):
+        return Field(field.name, hint, field.default.default, field.default.default_factory)
+    default = NO_DEFAULT if field.default is dataclasses.MISSING else field.default
+    factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+    return Field(field.name, hint, default, factory)
+
+
+def types_in(annotation: Any, *, through_fields: bool = True) -> Iterator[Any]:
+    """The annotation and every one inside it, each once."""
+    seen: dict[int, object] = {}
+    pending = [annotation]
+    while pending:
+        if id(kind := pending.pop()) in seen:
+            continue
+        seen[id(kind)] = kind
+        yield kind
+        pending += get_args(kind)
+        if (origin := get_origin(kind)) is not None:
+            pending.append(origin)
+        elif isinstance(kind, type):
+            pending += [field.annotation for field in fields_of(kind)] if through_fields else []
+        elif hasattr(kind, "__value__"):  # a `type` statement
+            pending.append(kind.__value__)

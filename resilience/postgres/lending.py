@@ -1,0 +1,254 @@
+"""Lends our connections to users' code, and takes them back for good.
+
+A borrower gets a psycopg connection object of its own, around a libpq connection that we keep. When
+the loan ends, the object is detached, so a task or thread that still has it can never send another
+statement. What psycopg keeps in the object, such as adapters and prepared statements, goes with it.
+"""
+
+import socket
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from psycopg import AsyncConnection, Connection, InterfaceError, OperationalError, errors, pq
+from psycopg.pq import TransactionStatus
+from psycopg.pq.abc import PGconn
+
+from resilience.errors import Permanent
+from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
+
+# DISCARD ALL, spelled out so that it can share a round trip with COMMIT. It then also reaches the
+# right backend through a transaction-mode pooler. Cached plans are harmless, and are kept.
+_RESET = (
+    "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL;"
+    "UNLISTEN *; DISCARD TEMP; DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()"
+)
+# The steps with which psycopg begins `cursor.copy()` and `cursor.stream()`.
+_STREAMING = ("_start_copy_gen", "_stream_send_gen")
+
+_DETACHED = pq.PGconn.connect_start(b"invalid=")  # libpq refuses this before it opens a socket
+_DETACHED.finish()
+
+
+class ConnectionReturned(Permanent, InterfaceError):
+    """A connection was used after the attempt or the block that borrowed it had ended."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The state that a connection had when it was opened, and is put back into after each loan."""
+
+    is_direct: bool
+    is_read_committed: bool
+    user: bytes | None
+    reset: str
+    server_timeouts: Mapping[str, str]
+    client_timeout: int
+
+    @classmethod
+    def of(
+        cls, session: Session, is_direct: bool, is_read_committed: bool, settings: dict[str, str]
+    ) -> Self:
+        """`settings` are those that we or a pooler have SET, which RESET ALL would lose."""
+        calls = [
+            f"set_config({session.quote(name)}, {session.quote(value)}, false)"
+            for name, value in settings.items()
+        ]
+        timeout = settings.get("tcp_user_timeout") if is_direct else None
+        given = (o.val for o in session.pgconn.info if o.keyword == b"tcp_user_timeout")
+        return cls(
+            is_direct,
+            is_read_committed,
+            session.pgconn.parameter_status(b"session_authorization"),
+            ", ".join([_RESET, *calls]),
+            {"tcp_user_timeout": timeout} if timeout else {},
+            int(next(given, None) or 0),
+        )
+
+
+class OwnSession(Session):
+    """A connection that we opened. Users' code reaches it only through a `Loan`."""
+
+    def __init__(self, pgconn: PGconn, baseline: Baseline, *, is_async: bool) -> None:
+        super().__init__(AsyncConnection(pgconn) if is_async else Connection(pgconn))
+        self.baseline = baseline
+        self.was_lent = False
+        self.needs_reset = False
+        self.holds_lock = False
+        """Whether the reset has to wait, since it would release a lock of ours."""
+        self._timeouts = dict(baseline.server_timeouts)
+        self._timeouts_suspended = False
+        if not baseline.is_direct:  # many poolers lose a prepared statement between transactions
+            self.connection.prepare_threshold = None
+
+    @classmethod
+    def taking_over(cls, connection: AnyConnection, baseline: Baseline, *, is_async: bool) -> Self:
+        pgconn, connection.pgconn = connection.pgconn, _DETACHED
+        return cls(pgconn, baseline, is_async=is_async)
+
+    def for_next_user(self, *, is_async: bool) -> "OwnSession":
+        if self.was_lent or is_async != self.is_async:
+            return self.taking_over(self.connection, self.baseline, is_async=is_async)
+        return self
+
+    async def commit(self, first: str = "") -> None:
+        """Run the statements `first`, and commit. A reset that fails after that raises nothing."""
+        reset = self._due_reset()
+        results = await self.exchange(f"{first} COMMIT; {reset}")
+        tags = [result.command_status for result in results]
+        if b"COMMIT" not in tags:
+            self.raise_any(results)
+            raise errors.InFailedSqlTransaction(
+                "nothing was committed: a statement failed, and its error was swallowed"
+            )
+        if reset and results[-1].status == pq.ExecStatus.TUPLES_OK:
+            self._was_reset()
+
+    async def roll_back(self) -> None:
+        """Roll back what is open and, unless we hold a lock, undo what a borrower has set."""
+        reset = self._due_reset()
+        is_open = self.in_transaction or self.is_busy or self.has_uncommitted_work
+        if is_open or reset:
+            await self.run(f"{'ROLLBACK;' * is_open} {reset}", CLEANUP_TIMEOUT)
+            # As psycopg's own rollback does: a table may have changed under a prepared statement.
+            self.connection._prepared.clear()
+        if reset:
+            self._was_reset()
+
+    async def roll_back_or_cut(self) -> None:
+        """Roll back or, if that fails, end the session, which does just as well."""
+        try:
+            await self.roll_back()
+        except errors.Error:
+            self.cut()
+
+    async def set_timeouts(self, timeouts: Mapping[str, str]) -> None:
+        """Set timeouts on the server, which last until the reset."""
+        self.needs_reset = True
+        self._timeouts |= timeouts
+        await self.run(_assignments(timeouts), ANSWER_TIMEOUT)
+
+    def suspend_timeouts(self) -> str | None:
+        """Turn our timeouts off for a COPY or a stream, and return the SQL that tells the server.
+
+        Either end may then stop reading for as long as it likes, and we can't ping meanwhile.
+        """
+        self._timeouts_suspended = True
+        self._set_client_timeout(0)
+        if self._timeouts and self.status != TransactionStatus.INERROR:
+            return "SELECT " + ", ".join(f"set_config('{n}', '0', false)" for n in self._timeouts)
+        return None
+
+    def _ping_statement(self) -> str:
+        # Every ping sets them again, since a rollback undoes a SET.
+        if self._timeouts_suspended and self.status != TransactionStatus.INERROR:
+            return _assignments(self._timeouts)
+        return ""
+
+    def _due_reset(self) -> str:
+        return self.baseline.reset if self.needs_reset and not self.holds_lock else ""
+
+    def _was_reset(self) -> None:
+        while self.pgconn.notifies():
+            pass
+        if self._timeouts_suspended:
+            self._set_client_timeout(self.baseline.client_timeout)
+        self.needs_reset = self._timeouts_suspended = False
+        self._timeouts = dict(self.baseline.server_timeouts)
+
+    def _set_client_timeout(self, milliseconds: int) -> None:
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            with suppress(OSError), self._socket() as wire:  # a unix socket has no such option
+                wire.setsockopt(socket.IPPROTO_TCP, option, milliseconds)
+
+
+def _assignments(settings: Mapping[str, str]) -> str:
+    return "".join(f"SET {name} = '{value}';" for name, value in settings.items())
+
+
+class Loan:
+    """One borrower's use of a session, from now until `end()` or the end of a `with` block."""
+
+    def __init__(self, session: OwnSession) -> None:
+        self._session, pgconn = session, session.pgconn
+        session.was_lent = session.needs_reset = True
+        self._handlers = pgconn.notice_handler, pgconn.notify_handler
+        self.connection: Any = (_LentAsyncConnection if session.is_async else _LentConnection)(
+            pgconn
+        )
+        self.connection.session = session
+        # `lock.once` borrows a session that `lock.connection` has borrowed too.
+        self.connection.lock = session.connection.lock
+        self.connection._prepared = session.connection._prepared
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        if self.connection.pgconn is not _DETACHED:
+            pgconn, self.connection.pgconn = self.connection.pgconn, _DETACHED
+            pgconn.notice_handler, pgconn.notify_handler = self._handlers
+
+    async def end_for_commit(self) -> None:
+        """End the loan between two statements, and refuse to commit work that is half done."""
+        session = self._session
+        busy = session.is_busy
+        idle = not busy or await session.take_turn(ANSWER_TIMEOUT)
+        self.end()
+        if busy and idle:
+            session.connection.lock.release()
+        if not idle or self.connection._num_transactions or self.connection._pipeline:
+            raise Permanent(
+                "nothing was committed: the work ended while a task, a thread or a stream that it "
+                "began was still using its connection; wait for it first"
+            )
+
+    async def commit(self) -> None:
+        """End the loan and commit, raising where psycopg would drop the work in silence."""
+        await self.end_for_commit()
+        session = self._session
+        if session.may_have_lost_work and not self.connection.autocommit:
+            raise OperationalError("nothing was committed: the connection was lost")
+        if session.in_transaction or session.has_uncommitted_work:
+            await session.commit()
+
+
+class _Lent:
+    """What a borrower's connection object adds to psycopg's. All of psycopg's I/O is in `wait`."""
+
+    pgconn: PGconn
+    session: OwnSession
+
+    def wait(self: Any, gen: Generator[Any, Any, Any], *args: Any, **kwargs: Any) -> Any:
+        self._check_loan()
+        if getattr(gen, "__name__", "") in _STREAMING:
+            gen = self._without_timeouts(gen)
+        return super().wait(gen, *args, **kwargs)  # type: ignore[misc]
+
+    def _check_connection_ok(self) -> None:
+        self._check_loan()
+        super()._check_connection_ok()  # type: ignore[misc]
+
+    def _check_loan(self) -> None:
+        if self.pgconn is _DETACHED:
+            raise ConnectionReturned(
+                "this connection can't be used: the attempt or the block that it was given to has "
+                "ended. Wait for every task and thread that uses it, and don't keep it"
+            )
+
+    def _without_timeouts(self: Any, gen: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        if not self._pipeline and (statement := self.session.suspend_timeouts()):
+            yield from self._exec_command(statement)
+        return (yield from gen)
+
+
+class _LentConnection(_Lent, Connection[Any]):
+    """A borrower's `Connection`."""
+
+
+class _LentAsyncConnection(_Lent, AsyncConnection[Any]):
+    """A borrower's `AsyncConnection`."""
