@@ -15,6 +15,7 @@ from resilience import Jobs, ResiliencePlugin, configure, settings
 from resilience.jobs.definition import defined
 from resilience.testing import FaultProxy, LocalStack, instant_retries
 from tests.project import Project
+from tests.promises.hosts import Host
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 # A shell starts a background job with SIGINT ignored, and some tests send one.
@@ -153,3 +154,10 @@ def rows(sql):
     """Makes the table `t`, and gives the numbers in it."""
     sql("CREATE TABLE t (n int)")
     return lambda: [n for (n,) in sql("SELECT n FROM t ORDER BY n")]
+
+
+@pytest.fixture
+async def host(request, jobs, working):
+    """One way to run work, chosen with `tests.promises.hosts.on`."""
+    async with Host(request.param, jobs, working) as host:
+        yield host

@@ -14,6 +14,8 @@ jobs:
         python: ["3.11", "3.12", "3.13"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the upgrade test installs the last release from its commit
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

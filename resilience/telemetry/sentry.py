@@ -15,14 +15,16 @@ def capture(error: BaseException, redacted: Redacted, **tags: object) -> None:
     """Send the error's real type and stack, with its redacted message and no local variable."""
     if (sentry := sys.modules.get("sentry_sdk")) is None:
         return
-    with suppress(Exception):  # a broken reporter must not hide the job's own error
-        if not sentry.get_client().is_active():
-            return
-        event, hint = sentry.utils.event_from_exception(
-            error, sentry.get_client().options, {"type": "resilience", "handled": False}
-        )
+
+    def without_arguments(event: dict[str, Any], _: object) -> dict[str, Any]:
         _redact(event["exception"]["values"], redacted)
-        sentry.capture_event(event | {"tags": {k: v for k, v in tags.items() if v}}, hint)
+        return event
+
+    # A broken reporter must not hide the job's own error.
+    with suppress(Exception), sentry.new_scope() as scope:
+        scope.add_event_processor(without_arguments)
+        scope.set_tags({name: value for name, value in tags.items() if value})
+        scope.capture_exception(error)
 
 
 def _redact(exceptions: list[dict[str, Any]], redacted: Redacted | None) -> None:

@@ -5,11 +5,12 @@ writes. This one writes what the default one would, wherever that one can, and r
 """
 
 import json
+from collections import Counter, OrderedDict, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.dataclasses import is_pydantic_dataclass
@@ -26,13 +27,14 @@ from temporalio.converter import (
 from resilience.codec.records import types_in
 
 _PYDANTIC = PydanticJSONPlainPayloadConverter()
+_NEED_PYDANTIC = (Annotated, Counter, OrderedDict, defaultdict)
 
 
 class _Encoder(AdvancedJSONEncoder):
     """Refuses what the default encoder would write in a form that nothing reads back."""
 
     def default(self, o: Any) -> Any:
-        if _is_pydantics(type(o)) or type(o).__module__ == "ipaddress":
+        if _is_pydantics(type(o)):
             raise TypeError("this needs pydantic")
         return super().default(o)
 
@@ -93,7 +95,16 @@ def with_pydantic_support(converter: DataConverter | None) -> DataConverter:
 
 
 def _is_pydantics(kind: object) -> bool:
-    return isinstance(kind, type) and (issubclass(kind, BaseModel) or is_pydantic_dataclass(kind))
+    if not isinstance(kind, type):
+        return False
+    return (
+        issubclass(kind, BaseModel) or is_pydantic_dataclass(kind) or kind.__module__ == "ipaddress"
+    )
+
+
+def _is_misread_by_default(kind: Any) -> bool:
+    """The default converter would give a plain list or dict for these."""
+    return _is_pydantics(kind) or hasattr(kind, "_fields") or any(kind is k for k in _NEED_PYDANTIC)
 
 
 def _traits(hint: Any) -> tuple[bool, bool]:
@@ -109,6 +120,6 @@ def _cached_traits(hint: Any) -> tuple[bool, bool]:
     kinds = list(types_in(hint))
     unions = (kind for kind in kinds if get_origin(kind) in (Union, UnionType))
     return (
-        any(_is_pydantics(kind) or hasattr(kind, "_fields") for kind in kinds),
+        any(map(_is_misread_by_default, kinds)),
         any(len([a for a in get_args(union) if a is not type(None)]) > 1 for union in unions),
     )

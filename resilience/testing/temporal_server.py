@@ -16,6 +16,10 @@ from resilience.testing.programs import temporal_program
 _DYNAMIC_CONFIG = (
     "history.transferProcessorMaxPollRPS=2000",  # or each hop through the server takes 50 ms
     'history.timerProcessorMaxTimeShift="10ms"',  # or no timer is shorter than a second
+    # Standalone activities, which a server before 1.32 has to be asked for.
+    "activity.enableStandalone=true",
+    "history.enableChasm=true",
+    "history.enableTransitionHistory=true",
 )
 
 

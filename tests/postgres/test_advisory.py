@@ -8,7 +8,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
-from resilience import LockTimeout, advisory_lock
+from resilience import LockTimeout, SetupError, advisory_lock
 from resilience.postgres.keys import as_arguments
 from resilience.twins import settle
 from tests.postgres.twins import entered, is_async, value
@@ -180,3 +180,28 @@ async def test_the_callers_savepoints_survive_the_lock(connect, rows, locks, fai
                 await settle(connection.execute("INSERT INTO t VALUES (2 / %s)", [int(not fails)]))
         assert locks() == (not fails)
     assert (rows(), locks()) == ([1] if fails else [1, 2], 0)
+
+
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+async def test_a_transaction_with_an_old_snapshot_is_refused(connect, locks, level):
+    connection = await connect()
+    await settle(connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}"))
+    with pytest.raises(SetupError, match="before the transaction begins"):
+        async with locked(connection):
+            pass
+    assert (locks(), await value(connection, "SELECT 1")) == (0, 1)
+
+
+async def test_tasks_that_share_a_connection_take_turns(url):
+    inside, seen = [], []
+
+    async def hold():
+        async with advisory_lock(connection, "k"), advisory_lock(connection, "k"):
+            inside.append(True)
+            await connection.execute("SELECT pg_sleep(0.02)")
+            seen.append(len(inside))
+            inside.pop()
+
+    async with await psycopg.AsyncConnection.connect(url, autocommit=True) as connection:
+        await asyncio.gather(hold(), hold(), hold())
+    assert seen == [1, 1, 1]

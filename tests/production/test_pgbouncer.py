@@ -111,3 +111,23 @@ def test_an_exclusive_job_through_a_transaction_pooler_is_refused(served, pooled
     assert "goes through a pooler" in refused.stderr
     assert rows() == []
     assert served.run("check").returncode != 0
+
+
+def test_a_setting_does_not_stay_on_a_transaction_poolers_connection(url):
+    with pgbouncer(url, "transaction", size=1) as pooled, Database(pooled) as db:
+        db.once("k", lambda connection: connection.execute("SET search_path = tenant") and None)
+        with psycopg.connect(pooled) as other:
+            assert other.execute("SHOW search_path").fetchone() != ("tenant",)
+
+
+def test_a_full_session_pooler_is_a_wait_and_no_outage(served, url, queue, stack, rows):
+    with pgbouncer(url, "session", size=4) as pooled:
+        served.write("activities.py", JOBS)
+        served.environment["RESILIENCE_POSTGRES__URL"] = pooled
+        served.environment["RESILIENCE_POSTGRES__SESSION_POOLER"] = "true"
+        configure(temporal={"address": stack.temporal.address, "task_queue": queue})
+        with SyncJobs.connect() as jobs:
+            handles = [jobs.run(("quick", "alone")[n % 2], n) for n in range(40)]
+            worker = served.worker()
+            assert [handle.result("90s") for handle in handles] == rows() == list(range(40))
+    assert not worker.events("retry.scheduled") + worker.events("outage.started")

@@ -1,10 +1,21 @@
+import html
+import ipaddress
+import json
+import re
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Annotated
+from urllib.parse import quote
 
 import psycopg
 import pydantic
 import pytest
 from google.protobuf.field_mask_pb2 import FieldMask
 
+from resilience import InvalidInput
+from resilience.jobs.definition import Job
+from resilience.jobs.inputs import read_input
+from resilience.telemetry.arguments import MAX_VALUES
 from resilience.telemetry.failure import Redacted
 from resilience.telemetry.redaction import redact
 
@@ -68,3 +79,92 @@ def test_slots_keys_and_protobuf_are_searched():
     card.number = "4111-1111"
     arguments = [card, {"ann@example.com": 1, "paid": 2}, FieldMask(paths=["order-77"])]
     assert redact("ann@example.com paid order-77 by 4111-1111", arguments) == "*** paid *** by ***"
+
+
+@pytest.mark.parametrize(
+    "show", [json.dumps, ascii, quote, html.escape, str.upper, str.split, lambda v: v.encode()]
+)
+def test_an_argument_is_hidden_however_it_is_spelled(show):
+    name = "Jürgen O'Zq7marker"
+    assert not re.search("(?i)rgen|zq7", redact(f"refused {show(name)}", [name]))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        pydantic.HttpUrl("https://hooks.invalid/Zq7"),
+        ipaddress.ip_address("192.0.2.77"),
+        datetime(2027, 1, 2, 3, 4),
+        timedelta(days=4711),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_values_that_are_not_strings_are_hidden(value):
+    assert redact(f"at {value}", [value]) == "at ***"
+
+
+WORDS = ["orders", "relation", "does", "exist", "syntax", "column", "violates", "hunter2", 503]
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("TABLE orders", 'relation "***" does not exist'),
+        ("SELECT 'hunter2'::int", 'invalid input syntax for type integer: "***"'),
+        ("DO $$ BEGIN RAISE 'bad %', 'syntax'; END $$", "bad ***"),
+        (
+            "CREATE TABLE orders (n int NOT NULL); INSERT INTO orders VALUES (NULL)",
+            'null value in column "n" of relation "orders" violates not-null constraint',
+        ),
+    ],
+)
+def test_postgres_keeps_its_own_words(sql, query, message):
+    with pytest.raises(psycopg.Error) as raised:
+        sql(query)
+    error = raised.value.with_traceback(None)
+    assert Redacted.of(error, WORDS).message == message
+
+
+def test_a_name_that_the_code_spells_out_is_kept(sql):
+    def read():
+        sql("SELECT * FROM orders")
+
+    with pytest.raises(psycopg.Error) as raised:
+        read()
+    assert Redacted.of(raised.value, WORDS).message == 'relation "orders" does not exist'
+
+
+@pytest.mark.parametrize("text", ["HTTP 503", "error '503 Service Unavailable'", "Error code: 503"])
+def test_a_status_is_kept_and_an_id_is_not(text):
+    assert redact(f"{text}, id 503", WORDS) == f"{text}, id ***"
+
+
+def test_a_huge_argument_is_not_walked_and_not_shown():
+    class Rows(list):
+        visited = 0
+
+        def __iter__(self):
+            for row in super().__iter__():
+                Rows.visited += 1
+                yield row
+
+    def load(rows):
+        raise LookupError(f"no customer is called {rows[-1]}")
+
+    rows = Rows(f"name{n}" for n in range(100_000))
+    with pytest.raises(LookupError) as raised:
+        load(rows)
+    assert Redacted.of(raised.value, rows).message == "no customer is called ***"
+    assert Rows.visited <= MAX_VALUES + 1
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyError])
+def test_a_validator_does_not_show_the_input(error):
+    def refuse(number):
+        raise error(f"{number} is not a card number")
+
+    def pay(cards: dict[str, Annotated[str, pydantic.AfterValidator(refuse)]]): ...
+
+    with pytest.raises(InvalidInput, match=r"\*\*\* is not a card number") as raised:
+        read_input(Job(pay), '{"ann@example.com": "4111-Zq7"}')
+    assert not re.search("Zq7|ann@", str(raised.value))

@@ -9,7 +9,7 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.converter import DataConverter, DefaultPayloadConverter
 
-from resilience import ResiliencePlugin, SettingsError, Transient, resilient
+from resilience import ResiliencePlugin, SettingsError, resilient
 from tests.calling import Calling
 
 
@@ -19,14 +19,9 @@ class Price(BaseModel):
 
 @activity.defn
 @resilient(initial_delay=0)
-def checkpointing():
-    if activity.info().attempt > 1:
-        return activity.info().attempt, activity.info().heartbeat_details
-    progress = {"page": 1}
-    activity.heartbeat(progress)
-    progress["page"] = 2
-    time.sleep(2.5)
-    raise Transient
+def slow():
+    time.sleep(4)
+    return activity.info().attempt
 
 
 @activity.defn
@@ -43,9 +38,9 @@ async def theirs():
     return pending.HasField("last_heartbeat_time"), structlog.contextvars.get_contextvars()
 
 
-async def test_heartbeats_keep_the_users_details(client):
-    async with Calling(client, checkpointing, plugins=[ResiliencePlugin()]) as worker:
-        assert await worker.call("checkpointing", heartbeat=1) == [2, [{"page": 1}]]
+async def test_an_activity_that_sends_no_heartbeats_is_kept_alive(client):
+    async with Calling(client, slow, plugins=[ResiliencePlugin()]) as worker:
+        assert await worker.call("slow", heartbeat=2) == 1
 
 
 async def test_other_activities_are_left_alone(client):
