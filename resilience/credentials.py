@@ -8,15 +8,26 @@ SHORTEST_VALUE = 3
 
 Span = tuple[int, int]
 
-_NAME = r"pass(?:word|wd|phrase)|pwd|secret(?:[_-]?key)?|token|api[_-]?key|access[_-]?key"
+_NAME = (
+    r"pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|account|private|secret)[_-]?key"
+    r"|session[_-]?id"
+)
+# Words that follow such a name in ordinary messages, as in "invalid token: expired".
+_PROSE = r"(?!(?:expired|invalid|is|missing|must|not|required|token)(?:[\s.,;]|$))"
+_VALUE = r"""('[^']*'|"[^"]*"|\\"[^"]*"|[^\s,;&]+(?:,[^\s,;&=:]+(?![^\s,;&]))*)"""
 _SHAPES = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"://[^\s/:@]*:(\S*)@",  # a URL's password
+        r"://[^\s/:@]*:(\S{0,1000})@",  # a URL's password
         r"://([^\s/:@]+)@",  # a token in its place
         r"\?((?=[\w%.\[\]-]+=)[^\s'\"]+)",  # a URL's query
-        r"\b(?:bearer|authorization['\"]?\s*[:=]\s*['\"]?\w+)\s+([\w.~+/=-]+)",
-        rf"(?:{_NAME})['\"]?\s*[:=]\s*('[^']*'|\"[^\"]*\"|[^\s,;&]+)",
+        rf"\b(?:bearer|authorization['\"]?\s*[:=]\s*['\"]?\w+)\s+{_PROSE}([\w.~+/=-]+)",
+        rf"(?:{_NAME})\\?['\"]?\s*[:=]\s*{_PROSE}{_VALUE}",
+        rf"--[\w-]{{0,30}}(?:{_NAME})(?:',)? {_PROSE}{_VALUE}",  # a command's option
+        rf"\(b?'(?:{_NAME})', b?{_VALUE}",  # a pair
+        rf"<(?:{_NAME})>([^<]+)",
+        r"\bcookie['\"]?\s*:\s*['\"]?(\w+=[^'\"\n]+)",
+        r"header value:? b?('[^']*')",
     )
 ]
 _known: set[str] = set()

@@ -16,7 +16,13 @@ class Retry:
 @dataclass(frozen=True, slots=True)
 class GiveUp:
     reason: Literal[
-        "permanent", "disabled", "max_retries", "max_elapsed", "aborted_transaction", "retry_policy"
+        "permanent",
+        "disabled",
+        "max_retries",
+        "max_elapsed",
+        "aborted_transaction",
+        "open_transaction",
+        "retry_policy",
     ]
 
 

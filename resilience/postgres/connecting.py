@@ -119,7 +119,11 @@ def parameters(url: str) -> dict[str, Any]:
     """libpq's parameters for `url`. Those that it or libpq's own variables name win over ours."""
     try:
         given = conninfo_to_dict(url and for_libpq(url))
-    except (ProgrammingError, UnicodeError):  # libpq's message quotes the URL, password and all
+    except (ProgrammingError, UnicodeError) as error:  # libpq quotes the URL, password and all
+        if unknown := re.search(r'invalid URI query parameter: "([a-z_]+)"', str(error)):
+            raise SettingsError(
+                f"the PostgreSQL URL has an unknown parameter, {unknown[1]}"
+            ) from None
         raise SettingsError(
             "the PostgreSQL URL can't be read; check the names of its parameters, "
             "and percent-encode any special character in its password"

@@ -11,12 +11,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from psycopg import AsyncConnection, Connection, InterfaceError, OperationalError, errors, pq
+from psycopg import (
+    AsyncConnection,
+    Connection,
+    InterfaceError,
+    OperationalError,
+    errors,
+    generators,
+    pq,
+)
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
 from resilience.errors import Permanent
+from resilience.nesting import collecting, note_loan
 from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
+from resilience.settings import current
 
 # DISCARD ALL, spelled out so that it can share a round trip with COMMIT. It then also reaches the
 # right backend through a transaction-mode pooler. Cached plans are harmless, and are kept.
@@ -40,6 +50,8 @@ class Baseline:
     """The state that a connection had when it was opened, and is put back into after each loan."""
 
     is_direct: bool
+    shares_backend: bool
+    """Whether a pooler may give the backend to another client after each transaction."""
     is_read_committed: bool
     user: bytes | None
     reset: str
@@ -59,6 +71,7 @@ class Baseline:
         given = (o.val for o in session.pgconn.info if o.keyword == b"tcp_user_timeout")
         return cls(
             is_direct,
+            not (is_direct or current().postgres.session_pooler),
             is_read_committed,
             session.pgconn.parameter_status(b"session_authorization"),
             ", ".join([_RESET, *calls]),
@@ -177,7 +190,9 @@ class Loan:
         self.connection: Any = (_LentAsyncConnection if session.is_async else _LentConnection)(
             pgconn
         )
-        self.connection.session = session
+        self.connection.session, self.connection.loan = session, self
+        self._statements = 0
+        self._savepoints: list[int] = []
         # `lock.once` borrows a session that `lock.connection` has borrowed too.
         self.connection.lock = session.connection.lock
         self.connection._prepared = session.connection._prepared
@@ -192,6 +207,25 @@ class Loan:
         if self.connection.pgconn is not _DETACHED:
             pgconn, self.connection.pgconn = self.connection.pgconn, _DETACHED
             pgconn.notice_handler, pgconn.notify_handler = self._handlers
+            self.connection.loan = None
+
+    def count_statement(self) -> None:
+        if (caller := collecting.get(None)) is not None:
+            note_loan(caller, self, self._statements)
+        self._statements += 1
+
+    def follow_savepoints(self, command: bytes) -> None:
+        if command.startswith(b"SAVEPOINT"):
+            self._savepoints.append(self._statements)
+        elif command.startswith(b"ROLLBACK TO") and self._savepoints:
+            self._statements = self._savepoints[-1]
+        elif command.startswith(b"RELEASE") and self._savepoints:
+            self._savepoints.pop()
+
+    def has_statements_after(self, count: int) -> bool:
+        """Whether the open transaction holds statements beyond the first `count` of the loan."""
+        is_open = self.connection.pgconn.transaction_status == TransactionStatus.INTRANS
+        return is_open and self._statements > count
 
     async def end_for_commit(self) -> None:
         """End the loan between two statements, and refuse to commit work that is half done."""
@@ -222,6 +256,7 @@ class _Lent:
 
     pgconn: PGconn
     session: OwnSession
+    loan: Loan | None
 
     def wait(self: Any, gen: Generator[Any, Any, Any], *args: Any, **kwargs: Any) -> Any:
         self._check_loan()
@@ -232,6 +267,25 @@ class _Lent:
     def _check_connection_ok(self) -> None:
         self._check_loan()
         super()._check_connection_ok()  # type: ignore[misc]
+
+    def _start_query(self: Any) -> Generator[Any, Any, None]:
+        if self.loan:
+            self.loan.count_statement()
+        return super()._start_query()  # type: ignore[misc, no-any-return]
+
+    def _exec_command(self: Any, command: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(command, bytes) and self.loan:
+            self.loan.follow_savepoints(command)
+        if command == b"COMMIT" and self.session.baseline.shares_backend and not self._pipeline:
+            return self._commit_and_reset()
+        return super()._exec_command(command, *args, **kwargs)  # type: ignore[misc]
+
+    def _commit_and_reset(self: Any) -> Generator[Any, Any, None]:
+        """The backend goes to the pooler's next client as soon as this is answered."""
+        self.pgconn.send_query(
+            f"COMMIT; {self.session.baseline.reset}".encode(self.session.encoding)
+        )
+        self.session.raise_any((yield from generators.execute(self.pgconn))[:1])
 
     def _check_loan(self) -> None:
         if self.pgconn is _DETACHED:

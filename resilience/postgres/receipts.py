@@ -105,6 +105,10 @@ async def _seal(session: OwnSession, keys: Sequence[str], result: str) -> None:
             "nothing was committed: the work made its transaction read-only, so its receipt can't "
             "be written; put SET TRANSACTION READ ONLY inside `with connection.transaction()`"
         ) from None
+    except errors.InvalidCursorName:
+        raise Permanent(
+            "nothing was committed: the work ended its transaction, or sent CLOSE ALL, by itself"
+        ) from None
     except OperationalError as error:
         if session.status in (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN):
             raise CommitUnconfirmed(f"the commit was not confirmed: {error}") from error

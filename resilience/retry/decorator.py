@@ -6,10 +6,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar, Unpack, overload
 
+from resilience.nesting import Collected, collecting, tell_outer_layer
 from resilience.policy.policy import RetryKeys
 from resilience.retry import surroundings
 from resilience.retry.guard import ACTIVITY, Guard
-from resilience.retry.nesting import Exhausted, collecting, tell_outer_layer
 from resilience.retry.plain import Call
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,17 +98,17 @@ def _wrap_sync(function: Callable[..., Any], guard: Guard) -> Callable[..., Any]
         if ACTIVITY in marks and (attempt := _as_activity(guard, marks[ACTIVITY], (args, kwargs))):
             return attempt.run_blocking(functools.partial(function, *args, **kwargs))
         started = monotonic()
-        exhausted: Exhausted = {}
-        token = collecting.set(exhausted)
+        collected: Collected = {}
+        token = collecting.set(collected)
         try:
             return function(*args, **kwargs)
         except Exception as error:
             failure = error
         finally:
             collecting.reset(token)
-            if exhausted:
-                tell_outer_layer(exhausted)
-        return Call(guard, function, args, kwargs, started, exhausted, failure).retry()
+            if collected:
+                tell_outer_layer(collected)
+        return Call(guard, function, args, kwargs, started, collected, failure).retry()
 
     marks = vars(wrapper)
     return wrapper
@@ -124,8 +124,8 @@ def _wrap_async(function: Callable[..., Any], guard: Guard) -> Callable[..., Any
         if ACTIVITY in marks and (attempt := _as_activity(guard, marks[ACTIVITY], (args, kwargs))):
             return await attempt.run(functools.partial(function, *args, **kwargs))
         started = monotonic()
-        exhausted: Exhausted = {}
-        token = collecting.set(exhausted)
+        collected: Collected = {}
+        token = collecting.set(collected)
         try:
             return await function(*args, **kwargs)
         except Exception as error:
@@ -135,9 +135,9 @@ def _wrap_async(function: Callable[..., Any], guard: Guard) -> Callable[..., Any
                 collecting.reset(token)
             except ValueError:  # the garbage collector closed us, in some other context
                 pass
-            if exhausted:
-                tell_outer_layer(exhausted)
-        return await Call(guard, function, args, kwargs, started, exhausted, failure).retry_async()
+            if collected:
+                tell_outer_layer(collected)
+        return await Call(guard, function, args, kwargs, started, collected, failure).retry_async()
 
     marks = vars(wrapper)
     return wrapper

@@ -10,9 +10,10 @@ import stamina
 from stamina.instrumentation import RetryDetails, get_on_retry_hooks, set_on_retry_hooks
 from stamina.typing import RetryHook
 
+from resilience import nesting
 from resilience.policy.decision import GiveUp, Retry, decide
 from resilience.policy.faults import is_cancellation, sqlstate
-from resilience.retry import nesting, surroundings
+from resilience.retry import surroundings
 from resilience.retry.guard import Guard
 from resilience.telemetry.failure import Redacted
 from resilience.telemetry.retries import FailedAttempt, recovered
@@ -27,7 +28,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     started: float
-    exhausted: nesting.Exhausted
+    collected: nesting.Collected
     error: Exception
     attempt: int = 1
     delay: float = 0
@@ -37,7 +38,7 @@ class Call:
             for attempt in self._loop(self._blocking_delay):
                 if attempt.num > 1:
                     try:
-                        with nesting.FurtherAttempt(self.exhausted):
+                        with nesting.FurtherAttempt(self.collected):
                             return self._recovered(self.function(*self.args, **self.kwargs))
                     except Exception as error:
                         failure = error
@@ -52,7 +53,7 @@ class Call:
             async for attempt in self._loop(lambda _: self.delay):
                 if attempt.num > 1:
                     try:
-                        with nesting.FurtherAttempt(self.exhausted):
+                        with nesting.FurtherAttempt(self.collected):
                             return self._recovered(await self.function(*self.args, **self.kwargs))
                     except Exception as error:
                         failure = error
@@ -90,6 +91,8 @@ class Call:
             decision: Retry | GiveUp = GiveUp("aborted_transaction")
         else:
             decision = decide(policy, error, self.attempt, elapsed)
+        if isinstance(decision, Retry) and nesting.left_statements_behind(self.collected):
+            decision = GiveUp("open_transaction")  # only its owner can roll them back
         failed = FailedAttempt(
             self.guard.name,
             self.attempt,
@@ -100,7 +103,7 @@ class Call:
         )
         if isinstance(decision, GiveUp):
             failed.gave_up(decision.reason, elapsed)
-            if decision.reason != "permanent":
+            if decision.reason not in ("permanent", "open_transaction"):
                 nesting.tell_outer_layer({self.guard: None})
             if decision.reason != "permanent" or self.attempt > 1:
                 self._add_note(decision.reason)

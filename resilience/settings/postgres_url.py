@@ -10,7 +10,14 @@ _URL = re.compile(
 )
 _HOST = re.compile(r"(\[[^\]]*\]|[^:@\[\]]*)(?::([0-9]*))?")
 # Options of SQLAlchemy's asyncpg dialect, which say nothing about the server.
-_DRIVER_OPTIONS = {"prepared_statement_cache_size", "statement_cache_size", "async_fallback"}
+_DRIVER_OPTIONS = {
+    "async_fallback",
+    "command_timeout",
+    "max_cacheable_statement_size",
+    "max_cached_statement_lifetime",
+    "prepared_statement_cache_size",
+    "statement_cache_size",
+}
 _SSL_MODES = {"true": "require", "false": "disable"}
 
 
@@ -19,7 +26,7 @@ def for_libpq(url: str) -> str:
     url = url.strip()
     if re.match(r"\w+\s*=", url):
         return url
-    if not (parts := _URL.fullmatch(url)):
+    if not (parts := _URL.fullmatch(url.replace(" ", "%20"))):
         raise ValueError("should look like postgresql://user:password@host:5432/database")
     # libpq would take a piece of such a password for the host, port or database, and quote it.
     hosts = parts["hosts"].split(",")
@@ -42,7 +49,9 @@ def _query(query: str) -> str:
         elif key == "ssl":  # asyncpg's name for it
             pairs.append(f"sslmode={_SSL_MODES.get(value.lower(), value)}")
         elif key not in _DRIVER_OPTIONS:
-            pairs.append(pair)
+            # SQLAlchemy writes a space as +, and leaves = as it is. A password's + is a plus.
+            value = value.replace("+", "%20") if key in ("options", "application_name") else value
+            pairs.append(f"{key}={value.replace('=', '%3D')}")
     # SQLAlchemy writes several hosts as host=a:5432&host=b:5432.
     addresses = [re.fullmatch(r"([^:/]+):([0-9]+)", unquote(host)) for host in hosts]
     if hosts:

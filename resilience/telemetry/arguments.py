@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import PurePath
 from types import FunctionType, ModuleType
+from typing import Any
 from urllib.parse import quote, quote_plus
 from uuid import UUID
 
@@ -22,8 +23,11 @@ from resilience.credentials import SHORTEST_VALUE, Span
 MAX_VALUES = 5000
 MAX_CHARACTERS = 200_000
 WORD = re.compile(r"[^\W_]+")
+_SPACED = re.compile(r"[^\W_\u0e00-\u0eff\u2e80-\ud7af]")
+"""A character of a script that puts spaces between its words."""
 
 _HEAD = 32
+_ANY_NUMBER = "\0\0\0"
 _FIELD_NAME = re.compile(r"[a-z_][A-Za-z_]*")
 _SHOWN_WHOLE = (int, float, Decimal, UUID, date, time, timedelta, PurePath)
 _ADDRESS_PACKAGES = ("ipaddress", "pydantic", "pydantic_core", "yarl")
@@ -38,6 +42,7 @@ _ESCAPES: tuple[Callable[[str], str], ...] = (
     lambda value: value.replace("'", "''"),
     html.escape,
     str.strip,
+    lambda value: "".join(WORD.findall(value)),
 )
 
 
@@ -55,6 +60,8 @@ class Arguments:
             return
         folded = _fold(text)
         yield from (m.span() for m in WORD.finditer(folded) if m[0] in words)
+        if _ANY_NUMBER in values:
+            yield from (m.span() for m in re.finditer(r"\d{3,}", text))
         for value in values:
             head = value[:_HEAD]
             yield from _occurrences(_fold(head), value, str, folded)
@@ -80,7 +87,7 @@ class Arguments:
             for value in self._values or ()
             for is_prose in [" " in value]
             for word in WORD.findall(value)
-            if len(word) > SHORTEST_VALUE and not (is_prose and word.isalpha() and word.islower())
+            if len(word) >= SHORTEST_VALUE and not (is_prose and word.isalpha() and word.islower())
         }
 
 
@@ -98,9 +105,7 @@ def _occurrences(head: str, value: str, escape: Callable[[str], str], text: str)
         end = start + len(head)
         while end < len(text) and end - start < len(whole) and text[end] == whole[end - start]:
             end += 1
-        if len(whole) >= 8 or not (
-            text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
-        ):
+        if len(whole) >= 8 or not _SPACED.search(text[start - 1 : start] + text[end : end + 1]):
             yield start, end
         start = text.find(head, end)
 
@@ -123,6 +128,8 @@ def _scalars(arguments: object) -> Iterator[str | None]:
         elif isinstance(item, _SHOWN_WHOLE) or _is_address(item):
             yield str(item)
             yield item.isoformat() if isinstance(item, date) else ""
+        elif _is_many_ids(item):
+            yield _ANY_NUMBER
         elif id(item) not in seen:
             seen[id(item)] = item
             inside = list(islice(_contents(item, in_object), room + 1))
@@ -130,6 +137,11 @@ def _scalars(arguments: object) -> Iterator[str | None]:
                 yield None
                 return
             pending += inside
+
+
+def _is_many_ids(item: Any) -> bool:
+    is_long = type(item) in (list, tuple, set, frozenset) and 1000 < len(item) <= 1_000_000
+    return is_long and type(next(iter(item))) is int and set(map(type, item)) == {int}
 
 
 def _is_address(item: object) -> bool:

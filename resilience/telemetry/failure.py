@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from resilience.credentials import hide_secrets
-from resilience.telemetry.redaction import redact, searchable
+from resilience.telemetry.redaction import LONGEST_MESSAGE, redact, searchable
 
 LONGEST_CHAIN = 6
 
@@ -23,12 +23,11 @@ class Redacted:
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         if isinstance(error, BaseExceptionGroup):
             cause = error.exceptions[0]
-        return cls(
-            type(error).__name__,
-            _message(error, arguments),
-            error.__traceback__,
-            cls.of(cause, arguments, depth + 1) if cause and depth < LONGEST_CHAIN else None,
-        )
+        inner = cls.of(cause, arguments, depth + 1) if cause and depth < LONGEST_CHAIN else None
+        message = _message(error, arguments)
+        if inner and isinstance(error, BaseExceptionGroup):  # whose own message says nothing
+            message = f"{message}: {inner.type}: {inner.message}"[:LONGEST_MESSAGE]
+        return cls(type(error).__name__, message, error.__traceback__, inner)
 
     def stack(self) -> str:
         return "".join(traceback.format_tb(self.traceback))

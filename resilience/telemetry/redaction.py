@@ -28,7 +28,15 @@ DISCREET_ERRORS = set(get_args(ErrorType)) - {
 
 # Where PostgreSQL, SQLAlchemy and pydantic go on to quote rows, statements and inputs.
 _QUOTED_DATA = re.compile(
-    r"\n(?:DETAIL:|CONTEXT:|QUERY:|LINE \d+:|\[SQL:|\[parameters:).*| \[type=\w+, input_value=[^\n]*",
+    r"(?:\n|\\n)(?:DETAIL:|CONTEXT:|QUERY:|LINE \d+:|\[SQL:|\[parameters:).*"
+    r"| \[type=\w+, input_value=[^\n]*",
+    re.DOTALL,
+)
+# Where they and asyncpg quote a value in the middle of a message.
+_QUOTED_VALUE = re.compile(
+    r'invalid input (?:syntax|value) for [\w ."]{1,80}?: "(.*)"|value "(.*)" is out of range'
+    r'|value out of range: "(.*)"|for query argument \$\d+[^:]{0,80}: (.*?)(?: \(|$)'
+    r"|'input': (.*?)(?=, '(?:ctx|url)':|$)",
     re.DOTALL,
 )
 
@@ -52,7 +60,11 @@ def redact(text: str, arguments: object = (), error: BaseException | None = None
 
 
 def _data(text: str, arguments: Arguments, error: BaseException | None) -> Iterator[Span]:
-    if not (found := set(arguments.find(text))):
+    yield from (match.span(match.lastindex or 0) for match in _QUOTED_VALUE.finditer(text))
+    found = set(arguments.find(text))
+    if isinstance(error, ValidationError):  # whose validators may quote what they were given
+        found.update(Arguments([each["input"] for each in error.errors()[:20]]).find(text))
+    if not found:
         return
     foreign = list(text)
     for start, end in own_words(text, error):

@@ -40,6 +40,7 @@ _STATUS = re.compile(
     ),
     re.IGNORECASE,
 )
+_PYTHON_TYPE = re.compile(r"'[\w.]+' object")
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?[-+#\d.]*[a-zA-Z]")
 _QUOTED = re.compile(r"""(?<!\w)(?:"[^"]*"|'[^']*')""")
 # From the first quote to the last, since PostgreSQL does not escape the quotes in a value.
@@ -54,6 +55,10 @@ def own_words(text: str, error: BaseException | None) -> Iterator[Span]:
     yield from (word.span() for word in WORD.finditer(unquoted) if word[0].lower() in _COMMON)
     if error is None:
         return
+    if isinstance(error, AttributeError | TypeError | NameError):
+        yield from (match.span() for match in _PYTHON_TYPE.finditer(text))
+        if (name := getattr(error, "name", None)) in _names(error):
+            yield from (match.span() for match in re.finditer(re.escape(f"'{name}'"), text))
     literals = _literals(error)
     pieces = {piece for literal in literals for piece in _PLACEHOLDER.split(literal)}
     if isinstance(error, OSError) and isinstance(error.strerror, str):
@@ -90,6 +95,12 @@ def _is_from_postgres(error: BaseException) -> bool:
         return False
     source = getattr(getattr(error, "diag", None), "source_function", None)
     return source is not None and source not in ("exec_stmt_raise", "exec_stmt_assert")
+
+
+def _names(error: BaseException) -> set[str]:
+    """The attributes and globals that the code which raised the error spells out."""
+    frames = deque(walk_tb(error.__traceback__), 1)
+    return {name for frame, _ in frames for name in frame.f_code.co_names}
 
 
 def _literals(error: BaseException) -> list[str]:

@@ -118,6 +118,11 @@ def test_a_setting_does_not_stay_on_a_transaction_poolers_connection(url):
         db.once("k", lambda connection: connection.execute("SET search_path = tenant") and None)
         with psycopg.connect(pooled) as other:
             assert other.execute("SHOW search_path").fetchone() != ("tenant",)
+        with db.connection() as connection:
+            with connection.transaction():
+                connection.execute("SET search_path = tenant")
+            with psycopg.connect(pooled) as other:
+                assert other.execute("SHOW search_path").fetchone() != ("tenant",)
 
 
 def test_a_full_session_pooler_is_a_wait_and_no_outage(served, url, queue, stack, rows):

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from uuid import UUID, uuid4
@@ -280,3 +280,23 @@ async def test_the_workers_other_activities_behave_as_before(host, logs):
     options = {"id": uuid4().hex, "task_queue": host.worker.task_queue}
     result = await host.worker.client.execute_workflow(Caller.run, Request("theirs"), **options)
     assert (result, logs) == (2, [])
+
+
+@on(ALL)
+@pytest.mark.parametrize("savepoint", [False, True])
+async def test_a_retried_helper_does_not_write_twice(host, rows, savepoint):
+    bodies, errors = [], [ConnectionError()]
+
+    async def record(db):
+        async with entered(db.transaction(), host.is_async) if savepoint else nullcontext():
+            await insert(db)
+            if errors:
+                raise errors.pop()
+
+    async def body(_, db):
+        bodies.append(await insert(db, 0))
+        helper = record if host.is_async else lambda db: run_blocking(record(db))
+        await settle(resilient(helper)(db))
+
+    assert await host.run(body, db=True) is None
+    assert (rows(), len(bodies)) == ([0, 1], 1 if savepoint else 2)

@@ -14,6 +14,10 @@ from resilience.postgres.connecting import parameters
             "postgres+asyncpg://db/shop?ssl=require&prepared_statement_cache_size=0",
             {"sslmode": "require"},
         ),
+        (
+            "postgresql://app:a b@db?options=-c+search_path=x",
+            {"options": "-c search_path=x", "password": "a b"},
+        ),
         ("postgresql://app@/shop?host=a:1&host=b:2", {"host": "a,b", "port": "1,2"}),
         ("postgresql+psycopg:///shop?host=/run/postgresql", {"host": "/run/postgresql"}),
         ("postgresql://[::1]:1,b/shop?user=ann@example.com", {"user": "ann@example.com"}),

@@ -31,6 +31,14 @@ from resilience.telemetry.redaction import redact
         "Authorization: Basic YTpi": "Authorization: Basic ***",
         "sent Bearer ey.J0": "sent Bearer ***",
         "red\x1b[31m\nforged line": "red\\x1b[31m forged line",
+        "['psql', '--password', 'Zq7']": "['psql', '--password', ***]",
+        '{\\"token\\": \\"Zq7\\"}': '{\\"token\\": ***}',
+        "password=ab,Zq7 user=a": "password=*** user=a",
+        "token=Zq7,user=a": "token=***,user=a",
+        "Cookie: id=Zq7; b=c": "Cookie: ***",
+        "invalid token: expired": "invalid token: expired",
+        'invalid input syntax for type date: "Zq7"': 'invalid input syntax for type date: "***"',
+        "failed: Error('null\\nDETAIL: Zq7')": "failed: Error('null",
         "password authentication failed": "password authentication failed",
     }.items(),
 )
@@ -168,3 +176,22 @@ def test_a_validator_does_not_show_the_input(error):
     with pytest.raises(InvalidInput, match=r"\*\*\* is not a card number") as raised:
         read_input(Job(pay), '{"ann@example.com": "4111-Zq7"}')
     assert not re.search("Zq7|ann@", str(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "safe"),
+    [
+        ("张三丰", "用户张三丰不存在", "用户***不存在"),
+        ("17,Bob Lee,42", "bad float: 'Bob Lee'", "bad float: '*** ***'"),
+        ("4111 1111 1234", "card 411111111234", "card ***"),
+        (list(range(9000)), "Warehouse lacks 8999", "Warehouse lacks ***"),
+    ],
+    ids=["no spaces", "a field", "joined", "many ids"],
+)
+def test_a_part_of_an_argument_is_hidden(value, text, safe):
+    assert redact(text, [value]) == safe
+
+
+def test_a_group_shows_its_first_error():
+    group = ExceptionGroup("in a TaskGroup", [KeyError("EUR")])
+    assert Redacted.of(group).message.endswith(": KeyError: 'EUR'")
