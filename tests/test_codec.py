@@ -192,3 +192,18 @@ def test_identity_is_a_stored_format():
     assert codec_for(Order).identity(order.model_dump_json()) == (
         '{"at":"2027-01-02T00:00:00Z","entry":Refund{"cents":1,"reason":"é"},"price":2.5,"z":[10,9]}'
     )
+
+
+def test_a_none_that_was_not_given_stays_unset():
+    patch = create_model("Patch", name=(str | None, None), email=(str | None, None), v=(int, 1))
+    codec = codec_for(dict[str, list[patch]])
+    assert codec.encode_as_given({"a": [patch(name=None)]}) == '{"a":[{"name":null,"v":1}]}'
+
+
+def test_a_json_number_keeps_its_digits_for_a_decimal():
+    text = '["0.1234567890123456789", 12345678901234567.89, 0.1234567890123456789]'
+    assert codec_for(tuple[str, Decimal, float]).decode(text) == (
+        "0.1234567890123456789",
+        Decimal("12345678901234567.89"),
+        0.1234567890123456789,
+    )

@@ -2,20 +2,25 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any, get_type_hints
+from contextlib import suppress
+from decimal import Decimal
+from types import SimpleNamespace, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from resilience.codec.comparison import difference
 from resilience.codec.identity import canonical
-from resilience.codec.records import fields_of, is_record, types_in
+from resilience.codec.records import fields_of, is_record, types_in, unset_nones
 
 _LOSSLESS = ConfigDict(
     ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
 )
+_LONG_NUMBER = re.compile(r"\d[\d.]{15}")
+_STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*+"|(-?\d++\.\d++(?:[eE][-+]?\d+)?)|\d+')
 
 
 class Changed(ValueError):
@@ -50,12 +55,43 @@ class Codec:
             except ValueError:
                 raise first from None
 
+    def encode_as_given(self, value: object) -> str:
+        """Like `encode`, but a None that a model was not given stays unset, as a PATCH needs."""
+        if self._has_records and (unset := unset_nones(value)):
+            with suppress(ValueError):
+                data = self.adapter.dump_json(
+                    value, exclude=unset, by_alias=True, round_trip=True, warnings=False
+                )
+                return self._checked(data, value)
+        return self.encode(value)
+
     def dump(self, value: object) -> bytes:
         """With no check that it can be read back."""
         return self.adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
 
     def decode(self, text: str | bytes) -> Any:
+        if self._has_decimals:  # pydantic reads a JSON number as a float first, which loses digits
+            json = text if isinstance(text, str) else text.decode()
+            if _LONG_NUMBER.search(json):
+                with suppress(ValidationError):
+                    quoted = _STRING_OR_NUMBER.sub(_quote_if_long, json)
+                    return self.adapter.validate_json(quoted, by_alias=True, by_name=True)
         return self.adapter.validate_json(text, by_alias=True, by_name=True)
+
+    @functools.cached_property
+    def _has_decimals(self) -> bool:
+        """Whether it has some, and no place in which a quoted number would stay a string."""
+        kinds = list(types_in(self.annotation))
+        is_loose = any(
+            kind is Any
+            or (
+                get_origin(kind) in (Union, UnionType)
+                and str in get_args(kind)
+                and {float, Decimal} & set(get_args(kind))
+            )
+            for kind in kinds
+        )
+        return any(kind is Decimal for kind in kinds) and not is_loose
 
     def validate(self, value: object) -> Any:
         """The value of the annotation's type that `value` stands for."""
@@ -164,6 +200,11 @@ def _check_parts(value: object, written: Any) -> None:
 
 
 PLAIN = PlainCodec()
+
+
+def _quote_if_long(token: re.Match[str]) -> str:
+    number = token[1]
+    return f'"{number}"' if number and Decimal(repr(float(number))) != Decimal(number) else token[0]
 
 
 def _coerce(value: object, annotation: Any) -> Any:

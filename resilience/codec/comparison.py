@@ -70,6 +70,8 @@ def _is_stand_in(sent: object, read: object) -> bool:
 def _of_records(sent: Any, read: Any, coerce: Coerce) -> Difference | None:
     for field in fields_of(sent.__class__):
         given, arrived = getattr(sent, field.name, None), getattr(read, field.name, None)
+        if isinstance(given, Enum) and getattr(sent, "model_config", {}).get("use_enum_values"):
+            given = given.value
         if found := difference(given, arrived, coerce):
             # A dataclass or a default may hold 5 for a float, which is meant to become 5.0.
             try:

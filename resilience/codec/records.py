@@ -1,7 +1,7 @@
 """Looks inside pydantic models and dataclasses, which are called records here."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, get_args, get_origin, get_type_hints
@@ -12,6 +12,7 @@ from pydantic_core import PydanticUndefined
 from typing_extensions import is_typeddict
 
 NO_DEFAULT: Any = PydanticUndefined
+_JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,3 +74,38 @@ def types_in(annotation: Any, *, through_fields: bool = True) -> Iterator[Any]:
             pending += [field.annotation for field in fields_of(kind)] if through_fields else []
         elif hasattr(kind, "__value__"):  # a `type` statement
             pending.append(kind.__value__)
+
+
+def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The fields of a record or the items of a container, each with its name, key or index."""
+    if is_record(kind := value.__class__):
+        return ((field.name, getattr(value, field.name, None)) for field in fields_of(kind))
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple | set | frozenset) else ()
+
+
+def unset_nones(value: object) -> dict[Any, Any]:
+    """The fields that models were not given and that are None, in the form of pydantic's `exclude`."""
+    given = value.model_fields_set if isinstance(value, BaseModel) else None
+    found: dict[Any, Any] = {}
+    for name, part in () if isinstance(value, set | frozenset) else parts_of(value):
+        if part is None and given is not None and name not in given:
+            found[name] = True
+        elif type(part) not in _JSON_SCALARS and (inside := unset_nones(part)):
+            found[name] = inside
+    return found
+
+
+def special_types(value: object) -> list[str]:
+    """The names of the types in `value` that JSON does not have, its own first."""
+    if type(value) in _JSON_SCALARS:
+        return []
+    is_container = isinstance(value, dict | list | tuple | set | frozenset)
+    names = {} if is_container else {type(value).__name__: None}
+    if not is_record(type(value)):  # a record's own class decides the types of its fields
+        for key, part in parts_of(value):
+            if isinstance(value, dict) and type(key) is not str:
+                names[f"{type(key).__name__} key"] = None
+            names |= dict.fromkeys(special_types(part))
+    return list(names)

@@ -230,7 +230,8 @@ class Backend:
             first = await history.started_with(client, id)
             input, headers = first.input, first.headers
             lineage = replace(
-                lineage, inputs=lineage.inputs | await history.filled_inputs(client, id)
+                lineage,
+                inputs=lineage.inputs | await history.filled_inputs(client, id, status.name),
             )
         except RPCError as error:
             if not (is_not_found(error) and (row := await self.row(id))):

@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, get_args, overload
 
 from temporalio import workflow
 from temporalio.common import RawValue
 
 from resilience.codec import codec_for
-from resilience.codec.records import is_record, types_in
+from resilience.codec.records import is_record, special_types
 from resilience.errors import InvalidInput
 from resilience.jobs import wire
 from resilience.jobs.wire import Resumption
@@ -93,12 +93,11 @@ class _Bookmark:
         """The sender can't know our type, so it names its own, and the check is made here."""
         what = f"a payload for {self._name}"
         value = wire.decode(self._codec, offer.payload, what)
-        arrived = type(value).__name__
-        if not offer.classes or arrived == (sent := offer.classes[0]):
+        if self._codec.annotation is Any:  # which asks for plain JSON values
             return value
-        for kind in types_in(self._codec.annotation, through_fields=False):
-            if is_record(kind) and kind.__name__ == sent:
+        for kind in get_args(self._codec.annotation) if is_record(type(value)) else ():
+            if is_record(kind) and (kind.__name__,) == offer.classes and kind is not type(value):
                 return wire.decode(codec_for(kind), offer.payload, what)
-        if arrived in offer.classes:
-            raise InvalidInput(f"{what} would change its type: {sent} would arrive as {arrived}")
+        if lost := sorted({*offer.classes} - {*special_types(value)}):
+            raise InvalidInput(f"{what} would change: the bookmark's type keeps no {lost[0]}")
         return value

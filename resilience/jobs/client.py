@@ -10,7 +10,7 @@ from psycopg import AsyncConnection
 from temporalio.client import Client
 
 from resilience.codec import PLAIN
-from resilience.codec.records import is_record
+from resilience.codec.records import special_types
 from resilience.jobs import wire
 from resilience.jobs.backend import Backend, check_retryable
 from resilience.jobs.bulk.handle import MapHandle, retry_map
@@ -139,9 +139,9 @@ class Jobs:
         self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
     ) -> None:
         """Give a workflow's bookmark its payload, now or after a durable `delay`."""
-        json = wire.encode(PLAIN, payload, "the payload", wire.LARGEST_PAYLOAD)
+        json = wire.encode(PLAIN.encode, payload, "the payload", wire.LARGEST_PAYLOAD)
         wait = seconds(delay or 0)
-        classes = tuple(kind.__name__ for kind in type(payload).__mro__ if is_record(kind))
+        classes = tuple(special_types(payload))
         offer = wire.Resumption(json, time.time() + wait, wait > 0, classes)
         tries = itertools.count()
         await persist(

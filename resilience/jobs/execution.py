@@ -120,7 +120,7 @@ class Execution:
         if context.cancelled:  # a body that returned early has only done part of its work
             raise asyncio.CancelledError
         self._has_returned = True
-        return wire.encode(job.result, result, "the result", self._largest_result)
+        return wire.encode(job.result.encode, result, "the result", self._largest_result)
 
     async def _call_body(self, arguments: dict[str, Any]) -> Any:
         self._in_body = (threading.get_ident(), arguments.get("db"))

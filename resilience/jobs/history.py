@@ -8,6 +8,7 @@ from typing import Any
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import (
@@ -18,6 +19,11 @@ from temporalio.client import (
     WorkflowHandle,
 )
 from temporalio.common import RawValue
+from temporalio.converter import (
+    ActivitySerializationContext,
+    DataConverter,
+    WorkflowSerializationContext,
+)
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
 
 from resilience.codec import codec_for
@@ -133,7 +139,10 @@ async def _with_details(
         status = replace(status, step=pending.activity_type.name, attempt=pending.attempt)
         if pending.activity_type.name == wire.STEP:
             step, _, attempt = pending.activity_id.rpartition("#")
-            details = await texts(client, pending.heartbeat_details.payloads)
+            activity = (status.name, pending.activity_id, wire.STEP, described.task_queue)
+            details = await texts(
+                converter_for(client, status.id, activity), pending.heartbeat_details.payloads
+            )
             progress = codec_for(Progress).decode(details[0]) if details else None
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
         if pending.HasField("last_failure") and not pending.HasField("last_started_time"):
@@ -170,7 +179,7 @@ async def stall_of(
             last = None
     if last is None or not last.HasField("application_failure_info"):
         return None
-    stall = failure_of(await client.data_converter.decode_failure(last))
+    stall = failure_of(await converter_for(client, handle.id).decode_failure(last))
     if "is not registered on this worker" in stall.message:
         name, queue = described.workflow_type, described.task_queue
         return Failure("UnknownJob", f"the worker on {queue} has no job or workflow named {name}")
@@ -196,21 +205,21 @@ async def started_with(client: Client, id: str) -> Start:
     event = await anext(client.get_workflow_handle(id).fetch_history_events(page_size=1))
     started, input = event.workflow_execution_started_event_attributes, None
     if payloads := started.input.payloads[:1]:
-        [value] = await client.data_converter.decode(payloads, [RawValue])
+        [value] = await converter_for(client, id).decode(payloads, [RawValue])
         json = wire.json_of(value, f"the input of the job {id}")
         input = wire.optional_text(value) and json
     headers = await inherited(client, started.header.fields)
     return Start(started.workflow_type.name, input, started.task_queue.name, headers)
 
 
-async def filled_inputs(client: Client, id: str) -> dict[str, str]:
+async def filled_inputs(client: Client, id: str, name: str) -> dict[str, str]:
     """The `Lineage.inputs` that a job's last attempt was given."""
-    payloads: Sequence[Payload] = ()
+    last = HistoryEvent()
     async for event in client.get_workflow_handle(id).fetch_history_events():
-        scheduled = event.activity_task_scheduled_event_attributes
-        if scheduled.activity_type.name == wire.STEP:
-            payloads = scheduled.input.payloads[:1]
-    for text in await texts(client, payloads):
+        if event.activity_task_scheduled_event_attributes.activity_type.name == wire.STEP:
+            last = event
+    payloads = last.activity_task_scheduled_event_attributes.input.payloads[:1]
+    for text in await texts(converter_for(client, id, activity_of(name, last)), payloads):
         request: wire.Request = codec_for(wire.Request).decode(text)
         return request.lineage.inputs
     return {}
@@ -235,6 +244,36 @@ def failure_of(error: BaseException) -> Failure:
     return Failure(kind or type(error).__name__, redact(getattr(error, "message", str(error))))
 
 
-async def texts(client: Client, payloads: Sequence[Payload]) -> list[str]:
-    values = await client.data_converter.decode(list(payloads), [RawValue] * len(payloads))
+def converter_for(
+    client: Client, id: str, activity: tuple[str, str, str, str] | None = None
+) -> DataConverter:
+    """A codec may take its key from the workflow that a payload belongs to, or from its activity.
+
+    `activity` is the workflow's type, and the activity's id, type and task queue.
+    """
+    if activity is None:
+        return client.data_converter.with_context(
+            WorkflowSerializationContext(client.namespace, id)
+        )
+    workflow_type, activity_id, activity_type, task_queue = activity
+    context = ActivitySerializationContext(
+        namespace=client.namespace,
+        workflow_id=id,
+        workflow_type=workflow_type,
+        activity_id=activity_id,
+        activity_type=activity_type,
+        activity_task_queue=task_queue,
+        is_local=False,
+    )
+    return client.data_converter.with_context(context)
+
+
+def activity_of(workflow_type: str, event: HistoryEvent) -> tuple[str, str, str, str]:
+    scheduled = event.activity_task_scheduled_event_attributes
+    name, task_queue = scheduled.activity_type.name, scheduled.task_queue.name
+    return workflow_type, scheduled.activity_id, name, task_queue
+
+
+async def texts(converter: DataConverter, payloads: Sequence[Payload]) -> list[str]:
+    values = await converter.decode(list(payloads), [RawValue] * len(payloads))
     return [wire.json_of(value, "what Temporal holds for the job") for value in values]

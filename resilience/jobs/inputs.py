@@ -5,6 +5,7 @@ from typing import Any
 
 from resilience.codec import codec_for
 from resilience.codec.identity import canonical
+from resilience.codec.records import unset_nones
 from resilience.errors import InvalidInput
 from resilience.jobs import wire
 from resilience.jobs.definition import Job
@@ -66,19 +67,19 @@ def receipt_keys(
 ) -> list[str]:
     """The keys hold the input's digest, since an id can be used again once Temporal has forgotten it.
 
-    The first is of the JSON as it was sent, which is all that release 0.1.0 writes or looks for.
-    The second, where it differs, is the same for all equal values.
+    The first is of the JSON as it was sent, which is all that release 0.1.0 looks for. The next is
+    of the JSON that its client sends for this value, and the last is the same for all equal values.
     """
     if not job.takes_db:
         return []
     if not job.input_parameter:
-        identity = "" if json in (None, "null") else codec_for(Any).identity(json or "")
+        others = [] if json in (None, "null") else [codec_for(Any).identity(json or "")]
     elif json is None:
-        identity = (
-            canonical(job.default_input, job.input.annotation) if job.input_is_optional else ""
-        )
+        others = [canonical(job.default_input, job.input.annotation)] * job.input_is_optional
     else:
-        identity = job.input.identity(json)
-    texts = dict.fromkeys((json or "", identity))
+        value = job.input.decode(json)
+        in_full = [job.input.dump(value).decode()] if unset_nones(value) else []
+        others = [*in_full, job.input.identity(json)]
+    texts = dict.fromkeys((json or "", *others))
     digests = (blake2b(text.encode(), digest_size=8).hexdigest() for text in texts)
     return [f"job:{namespace}:{lineage.root}:{step}:{digest}" for digest in digests]

@@ -68,7 +68,7 @@ class Target:
     def encode(self, value: object) -> str | None:
         if value is NO_INPUT:
             return self.checked(None)
-        json = wire.encode(self.input, value, f"the input of {self.name}")
+        json = wire.encode(self.input.encode_as_given, value, f"the input of {self.name}")
         return self.checked(json) if self.lock else json
 
     def checked(self, json: str | None) -> str | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Set
 from datetime import datetime
 from decimal import Decimal
+from enum import Enum
 from inspect import isroutine
 from typing import Annotated, Any, get_args, get_origin
 
@@ -101,6 +102,8 @@ def _attributes(kind: type) -> Iterator[str]:
 
 
 def _spell(value: object) -> str:
+    if isinstance(value, Enum):
+        value = value.value
     if isinstance(value, Decimal | float):
         return number(value)
     if isinstance(value, datetime):

@@ -4,6 +4,7 @@ Everything travels as raw JSON, so it is the same under any payload converter.
 """
 
 from base64 import urlsafe_b64encode
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
@@ -96,7 +97,7 @@ class Resumption:
     at: float
     delayed: bool
     classes: tuple[str, ...] = ()
-    """If the payload is a model or a dataclass: the names of its class and of that class's bases."""
+    """The names of the payload's types that JSON does not have, its own first."""
 
 
 def raw(json: str) -> RawValue:
@@ -146,9 +147,11 @@ def unpack(kind: type[T], value: RawValue) -> T:
     return message
 
 
-def encode(codec: Codec, value: object, what: str, largest: int = LARGEST_JSON) -> str:
+def encode(
+    write: Callable[[object], str], value: object, what: str, largest: int = LARGEST_JSON
+) -> str:
     try:
-        json = codec.encode(value)
+        json = write(value)
     except ValueError as error:
         raise InvalidInput(f"{what} can't be stored: {describe_refusal(error, value)}") from None
     check_size(json, what, largest)

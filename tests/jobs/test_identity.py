@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from enum import Enum
 from typing import TypedDict
 from uuid import UUID, uuid4
 
@@ -163,6 +164,7 @@ class Scope(TypedDict):
         ("{order.id}:{id}", "order", Order(id=7), "7:7"),
         ("{copy}", "copy", Order(id=7), '{"id":7}'),
         ("{scope}", "scope", {"b": {2, 1}, "a": 1}, '{"a":1,"b":[1,2]}'),
+        ("{region}", "region", Enum("Region", {"EU": "eu"}, type=str).EU, "eu"),
         ("{price}", "price", Decimal("1.50"), "1.5"),
         (
             "{at}",
@@ -239,6 +241,6 @@ async def test_a_payload_keeps_its_class(jobs, working):
         async def problem():
             return (await handle.status()).problem
 
-        assert "Overruled would arrive as Approved" in await eventually(problem)
+        assert "keeps no Overruled" in await eventually(problem)
         await handle.resume("verdict", Rejected(by="ann"))
         assert await handle.result() == "Rejected(by='ann')"

@@ -29,6 +29,7 @@ APPLICATION = """
         id: str
         price: Decimal = Decimal("1.50")
         due: date = date(2027, 1, 2)
+        note: str | None = None
 
     async def effect(db, id):
         await db.execute("INSERT INTO effects VALUES (%s, %s)", [id, os.environ["RELEASE"]])

@@ -91,12 +91,21 @@ def test_the_converter_carries_what_pydantics_does(hint, value):
         assert (read, type(read)) == (value, type(value))
 
 
-class Scramble(converter.PayloadCodec):
+@dataclasses.dataclass
+class Scramble(converter.PayloadCodec, converter.WithSerializationContext):
+    """Its key is the context, so a payload can be read only in the one that it was written in."""
+
+    key: bytes = b""
+
+    def with_context(self, context):
+        return Scramble(f"{context.workflow_id} {getattr(context, 'activity_type', None)}".encode())
+
     async def encode(self, payloads):
-        marks = {"encoding": b"binary/scrambled"}
+        marks = {"encoding": b"binary/scrambled", "key": self.key}
         return [Payload(metadata=marks, data=p.SerializeToString()[::-1]) for p in payloads]
 
     async def decode(self, payloads):
+        assert {p.metadata["key"] for p in payloads} <= {self.key}
         return [Payload.FromString(p.data[::-1]) for p in payloads]
 
 
@@ -135,6 +144,17 @@ async def test_a_client_without_the_codec_says_so(jobs, working, scrambling):
         with pytest.raises(SetupError, match="can't decode"):
             await jobs.map_handle(mapped.id).progress()
         assert await (await jobs.enqueue(invert, 2)).result() == 0.5  # the archive has it
+
+
+async def test_every_call_works_with_a_codec(working, scrambling, queue):
+    async with working(invert, client=scrambling), Jobs.connect(scrambling) as jobs:
+        for _ in range(2):
+            handle = await jobs.run(invert, 0, id=queue)
+        for _ in range(2):
+            with pytest.raises(JobFailed, match="ZeroDivisionError"):
+                await handle.result()
+            handle = await handle.retry()
+        assert [item.result async for item in (await jobs.map(invert, [2])).outcomes()] == [0.5]
 
 
 @workflow.defn

@@ -1,11 +1,10 @@
 """Waking, dismissing and reading a map's shards."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 
 from temporalio import activity
-from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -99,23 +98,11 @@ async def reports_of(client: Client, id: str) -> AsyncIterator[Report]:
     seen: set[int] = set()
     while True:
         try:
-            async for event in client.get_workflow_handle(id).fetch_history_events(
-                wait_new_event=True
-            ):
-                signal = event.workflow_execution_signaled_event_attributes
-                payloads: Sequence[Payload] = (
-                    (signal.input.payloads if signal.signal_name == messages.REPORT else ())
-                    or event.activity_task_completed_event_attributes.result.payloads
-                    or event.workflow_execution_completed_event_attributes.result.payloads
-                )
-                for text in await history.texts(client, payloads):
-                    report: Report = codec_for(Report).decode(text)
-                    results = {i: result for i, result in report.results.items() if i not in seen}
-                    failures = {
-                        i: failure for i, failure in report.failures.items() if i not in seen
-                    }
-                    seen.update(results, failures)
-                    yield Report(results, failures)
+            async for report in _stored_reports(client, id, follow=True):
+                results = {i: result for i, result in report.results.items() if i not in seen}
+                failures = {i: failure for i, failure in report.failures.items() if i not in seen}
+                seen.update(results, failures)
+                yield Report(results, failures)
             return
         except RPCError as error:
             if is_not_found(error):
@@ -128,9 +115,29 @@ async def reports_of(client: Client, id: str) -> AsyncIterator[Report]:
 async def filled_inputs(client: Client, id: str) -> dict[int, str]:
     """The first `Report.inputs` that a running shard has stored for each item."""
     inputs: dict[int, str] = {}
-    async for event in client.get_workflow_handle(id).fetch_history_events():
-        signal = event.workflow_execution_signaled_event_attributes
-        if signal.signal_name == messages.REPORT:
-            for text in await history.texts(client, signal.input.payloads):
-                inputs = codec_for(Report).decode(text).inputs | inputs
+    async for report in _stored_reports(client, id, follow=False):
+        inputs = report.inputs | inputs
     return inputs
+
+
+async def _stored_reports(client: Client, id: str, *, follow: bool) -> AsyncIterator[Report]:
+    """A report is in a signal, in a batch's result or in the shard's own."""
+    shards, batches = history.converter_for(client, id), {}
+    async for event in client.get_workflow_handle(id).fetch_history_events(wait_new_event=follow):
+        signal = event.workflow_execution_signaled_event_attributes
+        completed = event.activity_task_completed_event_attributes
+        converter, payloads = (
+            shards,
+            event.workflow_execution_completed_event_attributes.result.payloads,
+        )
+        if event.activity_task_scheduled_event_attributes.activity_type.name == messages.BATCH:
+            batches[event.event_id] = history.activity_of(messages.SHARD, event)
+        elif batch := batches.get(completed.scheduled_event_id):  # not an interceptor's activity
+            converter, payloads = (
+                history.converter_for(client, id, batch),
+                completed.result.payloads,
+            )
+        elif signal.signal_name == messages.REPORT:
+            payloads = signal.input.payloads
+        for text in await history.texts(converter, payloads):
+            yield codec_for(Report).decode(text)

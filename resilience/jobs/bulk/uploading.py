@@ -36,7 +36,7 @@ async def numbered(
 
     def encode(item: object) -> str:
         try:
-            return wire.encode(target.input, item, f"the input of {target.name}")
+            return wire.encode(target.input.encode_as_given, item, f"the input of {target.name}")
         except InvalidInput as error:
             return messages.refused(str(error))
         except Exception as error:  # a user's validator
