@@ -17,8 +17,8 @@ from benchmarks.contenders import INSERT, POOL, TABLE, url
 from benchmarks.report import compare, in_turns
 from resilience import job
 from resilience.api import create_app
+from resilience.devserver.process import Port
 from resilience.testing import LocalStack
-from resilience.testing.ports import Port
 
 CLIENTS = 50
 

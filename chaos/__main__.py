@@ -18,7 +18,7 @@ from chaos.cluster import HERE, Cluster
 from chaos.faults import FAULTS
 from chaos.load import KINDS, Load
 from resilience import AsyncDatabase, Jobs
-from resilience.testing.drill import Timeline
+from resilience.drill import Timeline
 
 LANES = 120
 PATIENCE = 180

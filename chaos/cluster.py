@@ -10,11 +10,11 @@ from typing import Any, Self
 import psycopg
 
 from resilience import configure
+from resilience.devserver.postgres_server import PostgresServer
+from resilience.devserver.process import Port
+from resilience.drill import Timeline, WorkerProcess
 from resilience.postgres import schema
 from resilience.testing import FaultProxy, LocalStack
-from resilience.testing.drill import Timeline, WorkerProcess
-from resilience.testing.ports import Port
-from resilience.testing.postgres_server import PostgresServer
 
 HERE = Path(__file__).parent
 

@@ -9,7 +9,7 @@ import psycopg
 from activities.orders import FEE_CENTS, Order
 from demo.drill import drill_charge
 from demo.narration import say, timeline, until
-from resilience.testing.drill import Rig
+from resilience.drill import Rig
 from workflows.order import Approval, OrderWorkflow
 
 OPENING_CENTS = 10_000

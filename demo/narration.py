@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 
-from resilience.testing.drill import Timeline
+from resilience.drill import Timeline
 
 timeline = Timeline(sys.stdout)
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from resilience.lazy import lazy_names
+from resilience._internal.lazy import lazy_names
 
 if TYPE_CHECKING:
     from resilience.background.queue import BackgroundQueue
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
         SetupError,
         Transient,
     )
-    from resilience.jobs.bookmark import bookmark
-    from resilience.jobs.client import JobHandle, Jobs
+    from resilience.jobs.client.jobs import JobHandle, Jobs
+    from resilience.jobs.client.sync_jobs import SyncJobs
     from resilience.jobs.context import JobContext
     from resilience.jobs.definition import job
     from resilience.jobs.status import JobState, JobStatus
-    from resilience.jobs.sync_client import SyncJobs
+    from resilience.jobs.workflows.bookmark import bookmark
     from resilience.policy.faults import is_transient
     from resilience.policy.policy import Policy
     from resilience.postgres.advisory import advisory_lock
@@ -46,12 +46,12 @@ else:
             "errors": "InvalidInput JobCancelled JobConflict JobFailed JobNotFound JobStalled "
             "ItemCancelled QueueClosed QueueFull "
             "LockLost LockTimeout Permanent SettingsError SetupError Transient",
-            "jobs.bookmark": "bookmark",
-            "jobs.client": "JobHandle Jobs",
+            "jobs.workflows.bookmark": "bookmark",
+            "jobs.client.jobs": "JobHandle Jobs",
             "jobs.context": "JobContext",
             "jobs.definition": "job",
             "jobs.status": "JobState JobStatus",
-            "jobs.sync_client": "SyncJobs",
+            "jobs.client.sync_jobs": "SyncJobs",
             "policy.faults": "is_transient",
             "policy.policy": "Policy",
             "postgres.advisory": "advisory_lock",

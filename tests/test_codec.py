@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr, create_model
 
-from resilience.codec import PLAIN, codec_for
+from resilience._internal.codec import PLAIN, codec_for
 
 
 class Charge(BaseModel):

@@ -8,8 +8,8 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from resilience import InvalidInput, SettingsError
-from resilience.jobs.templates import KeyTemplate
-from resilience.policy.durations import seconds
+from resilience._internal.durations import seconds
+from resilience.jobs.lock_keys import KeyTemplate
 from resilience.settings import Settings
 from resilience.settings.report import describe_delays, entries, policies
 from resilience.settings.sources import Layer, read_layers

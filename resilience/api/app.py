@@ -9,8 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from resilience import settings
-from resilience.api.access import check_caller, check_host
-from resilience.api.problems import Problem
+from resilience.api.problems import Problem, check_caller, check_host
 from resilience.api.router import jobs_router
 
 

@@ -13,10 +13,10 @@ from fastapi import APIRouter, Body, Header, Path, Query, Security
 from fastapi.security import HTTPBearer
 
 from resilience import settings
-from resilience.api.paging import JobPage, PageQuery
+from resilience.api.exposed import JobPage, PageQuery
 from resilience.api.problems import MEDIA_TYPE
+from resilience.jobs.request import LONGEST_ID, Target
 from resilience.jobs.status import JobStatus
-from resilience.jobs.submission import LONGEST_ID, Target
 
 _TEXT = {"type": "string"}
 _FIELDS = {"type": _TEXT, "title": _TEXT, "status": {"type": "integer"}, "detail": _TEXT}

@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
+from resilience._internal.codec import Codec
 from resilience.api.problems import Problem
-from resilience.codec import Codec
 from resilience.errors import InvalidInput
 from resilience.telemetry.redaction import DISCREET_ERRORS
 

@@ -1,23 +1,21 @@
 """The routes that serve requests. `openapi` describes them."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, closing
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 from pydantic_core import to_json
 
 from resilience import settings
+from resilience._internal.codec import codec_for
 from resilience.api import openapi, reading
-from resilience.api.access import check_caller
-from resilience.api.deadline import promptly
-from resilience.api.exposed import Exposed
-from resilience.api.paging import PageQuery
-from resilience.api.problems import problem_of
-from resilience.codec import codec_for
+from resilience.api.exposed import Exposed, PageQuery
+from resilience.api.problems import check_caller, problem_of
 from resilience.errors import JobNotFound
-from resilience.jobs import wire
+from resilience.jobs import messages
 from resilience.jobs.definition import defined
 from resilience.jobs.status import JobStatus
 from resilience.postgres.connecting import configured_url
@@ -70,7 +68,7 @@ async def _one_job(exposed: Exposed, request: Request) -> Response:
     match reading.segments(request):
         case [name] if target := exposed.targets.get(name):
             what = f"the input of {name}"
-            input = await reading.json_body(request, target.input, what, wire.LARGEST_JSON)
+            input = await reading.json_body(request, target.input, what, messages.LARGEST_JSON)
             key = request.headers.get("idempotency-key")
             operation = exposed.start(target, input, key, reading.delay(request))
         case [id, "cancel"]:
@@ -79,7 +77,7 @@ async def _one_job(exposed: Exposed, request: Request) -> Response:
             operation = exposed.retry(id)
         case [id, "resume", bookmark]:
             payload = await reading.json_body(
-                request, codec_for(Any), "the payload", wire.LARGEST_PAYLOAD
+                request, codec_for(Any), "the payload", messages.LARGEST_PAYLOAD
             )
             operation = exposed.resume(id, bookmark, payload, reading.delay(request))
         case _:
@@ -98,3 +96,31 @@ async def _list(exposed: Exposed, request: Request) -> Response:
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(value, inf_nan_mode="null"), status, headers, "application/json")
+
+
+T = TypeVar("T")
+
+DEADLINE = 4.0
+"""Longer than a read waits for Temporal, so that the table can still answer in its place."""
+
+_abandoned: set[asyncio.Task[Any]] = set()
+
+
+async def promptly(operation: Coroutine[Any, Any, T]) -> T:
+    """Unlike `asyncio.timeout`, this does not wait while psycopg cancels on a silent server."""
+    task = asyncio.create_task(operation)
+    try:
+        await asyncio.wait([task], timeout=DEADLINE)
+    finally:
+        if task.cancel():
+            _abandoned.add(task)
+            task.add_done_callback(_forget)
+    if not task.done():
+        raise TimeoutError
+    return task.result()
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _abandoned.remove(task)
+    if not task.cancelled():
+        task.exception()  # or asyncio would log it, unredacted

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from resilience.background.item import Item
 from resilience.telemetry import log
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import Redacted
 
 Event = Literal["enqueued", "dequeued", "running", "completed", "failed"]
 Hooks = Mapping[Event, Callable[[Item[Any]], object]]

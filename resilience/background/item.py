@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from resilience.errors import ItemCancelled
 
 if TYPE_CHECKING:
-    from resilience.background.line import Line
-    from resilience.background.signals import Signal
+    from resilience.background.state import Line, Signal
 
 T = TypeVar("T", covariant=True)
 State = Literal["waiting", "running", "succeeded", "failed", "cancelled"]

@@ -15,7 +15,7 @@ from resilience.background.item import Item, State, current
 from resilience.errors import ItemCancelled
 
 if TYPE_CHECKING:
-    from resilience.background.line import Line
+    from resilience.background.state import Line
 
 Begun = tuple[Coroutine[Any, Any, Any], float]
 Steps = Generator[Any, None, None]

@@ -18,7 +18,7 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress, then print th
 
 def read_json(argument: str | None) -> str | None:
     """The text that a `Json` argument stands for."""
-    from resilience.jobs.wire import LARGEST_JSON
+    from resilience.jobs.messages import LARGEST_JSON
 
     if argument is None or not (argument == "-" or argument.startswith("@")):
         return argument
@@ -36,7 +36,7 @@ def read_json(argument: str | None) -> str | None:
 
 
 def read_delay(argument: str | None) -> float:
-    from resilience.policy.durations import seconds
+    from resilience._internal.durations import seconds
 
     try:
         return seconds(argument or 0)

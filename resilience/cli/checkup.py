@@ -20,9 +20,9 @@ from resilience.jobs.history import is_polled
 from resilience.policy.faults import is_transient
 from resilience.postgres import schema
 from resilience.postgres.connecting import Server, is_read_only
-from resilience.postgres.session import Session
+from resilience.postgres.raw import Session
 from resilience.temporal.connection import connect_options
-from resilience.worker.hosting import Hosting
+from resilience.worker.runtime import Hosting
 
 OLDEST_POSTGRES = 15
 _MAY_WRITE = """

@@ -35,8 +35,8 @@ def drill(
     from dataclasses import asdict
 
     from resilience import settings
+    from resilience.drill import Drill, Timeline
     from resilience.telemetry.logging_setup import set_up_logging
-    from resilience.testing.drill import Drill, Timeline
 
     if not local:
         raise SetupError(

@@ -11,7 +11,7 @@ from resilience.cli.output import print_json, tell
 from resilience.errors import JobError, JobFailed, SettingsError, SetupError
 
 if TYPE_CHECKING:
-    from resilience.jobs.client import Jobs
+    from resilience.jobs.client.jobs import Jobs
 
 FAILED, REFUSED, UNREACHABLE = 1, 2, 3
 
@@ -44,7 +44,7 @@ def reporting(as_json: bool) -> Iterator[None]:
 def with_jobs(work: Callable[["Jobs"], Awaitable[None]], as_json: bool) -> None:
     import asyncio
 
-    from resilience.jobs.client import Jobs
+    from resilience.jobs.client.jobs import Jobs
 
     async def connected() -> None:
         async with Jobs.connect() as jobs:

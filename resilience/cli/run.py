@@ -11,7 +11,7 @@ from resilience.cli.output import AsJson
 from resilience.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from resilience.jobs.client import Jobs
+    from resilience.jobs.client.jobs import Jobs
 
 
 def run(
@@ -30,14 +30,14 @@ def run(
     """Start a job, and print its id or wait for its result."""
     from resilience.cli.following import report_start
     from resilience.cli.targets import target_named
-    from resilience.jobs.submission import Submission
+    from resilience.jobs.request import Submission
 
     with reporting(as_json):  # outside the event loop, which a module's own code may not expect
         target = target_named(name)
         if inputs and (input is not None or delay):
             raise InvalidInput("--inputs takes neither a JSON argument nor --delay")
     if inputs:
-        from resilience.cli.mapping import run_each
+        from resilience.cli.following import run_each
 
         with_jobs(lambda jobs: run_each(jobs, target, inputs, id, as_json), as_json)
         return

@@ -9,7 +9,7 @@ from resilience.cli.output import AsJson, print_json, print_rows, tell
 from resilience.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from resilience.jobs.client import Jobs
+    from resilience.jobs.client.jobs import Jobs
     from resilience.schedules.declaration import Declared
 
 app = typer.Typer(rich_markup_mode=None)

@@ -34,7 +34,7 @@ def worker(
         if local:
             _start_local_stack(cleanup)
         if processes > 1:
-            from resilience.worker.processes import supervise
+            from resilience.worker.runner import supervise
 
             raise typer.Exit(supervise(processes))
         found = discover()
@@ -46,9 +46,9 @@ def worker(
 
 def _start_local_stack(cleanup: ExitStack) -> None:
     from resilience import settings
-    from resilience.credentials import hide_secrets
+    from resilience._internal.credentials import hide_secrets
+    from resilience.devserver.stack import LocalStack
     from resilience.settings.sources import LOCAL_FOLDER
-    from resilience.testing.stack import LocalStack
 
     stack = cleanup.enter_context(LocalStack(LOCAL_FOLDER))
     settings.use_local_stack(stack.settings)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from temporalio.exceptions import ApplicationError
 
-from resilience.jobs.wire import Request
+from resilience.jobs.messages import Request
 from resilience.policy.faults import is_cancellation
-from resilience.retry.handover import ActivityAttempt
+from resilience.temporal.activity_host import ActivityAttempt
 from resilience.temporal.failures import QUIET, Converted, HandedBack, as_application_error
 
 

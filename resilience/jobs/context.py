@@ -8,7 +8,7 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
-from resilience.credentials import hide_secrets
+from resilience._internal.credentials import hide_secrets
 from resilience.jobs.status import Progress
 from resilience.telemetry import log
 

@@ -1,5 +1,6 @@
 """`@job`."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -10,14 +11,16 @@ from typing import Any, TypeVar, Unpack, overload
 from pydantic import PydanticUserError
 from temporalio import workflow
 
-from resilience.codec import Codec, codec_for, resolve
+from resilience._internal.codec import Codec, codec_for, resolve
+from resilience._internal.durations import DurationLike, seconds
+from resilience._internal.sync_bridge import run_blocking, settle
+from resilience.attempts.config import Guard
 from resilience.errors import SetupError
-from resilience.jobs.step_class import as_function
-from resilience.jobs.templates import KeyTemplate
-from resilience.policy.durations import DurationLike, seconds
+from resilience.jobs.context import JobContext
+from resilience.jobs.lock_keys import KeyTemplate
 from resilience.policy.policy import RetryKeys
 from resilience.retry.decorator import is_async
-from resilience.retry.guard import Guard
+from resilience.telemetry import log
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -165,3 +168,46 @@ def _positive(timeout: DurationLike) -> float:
     except ValueError as error:
         raise ValueError(f"timeout {error}") from None
     raise ValueError("timeout should be more than 0")
+
+
+def as_function(cls: type) -> Callable[..., Any]:
+    """Each attempt makes a new instance. `init` and `finish` are optional, and may take `context`."""
+    invoke = getattr(cls, "invoke", None)
+    if invoke is None:
+        raise TypeError(f"{cls.__name__} needs a method invoke() to be a job")
+    methods = [getattr(cls, name, None) for name in ("init", "invoke", "finish")]
+
+    async def run(**arguments: Any) -> Any:
+        async def call(name: str) -> Any:
+            method = getattr(instance, name, lambda: None)
+            wanted = inspect.signature(method).parameters
+            return await settle(method(**{k: v for k, v in arguments.items() if k in wanted}))
+
+        instance = cls()
+        try:
+            await call("init")
+            result = await call("invoke")
+        except BaseException:
+            try:
+                await call("finish")
+            except Exception as error:  # it must not hide the step's own
+                log.error("step.finish_failed", step=cls.__name__, error_type=type(error).__name__)
+            raise
+        await call("finish")
+        return result
+
+    def run_sync(**arguments: Any) -> Any:
+        return run_blocking(run(**arguments))
+
+    function: Callable[..., Any] = (
+        run if any(map(inspect.iscoroutinefunction, methods)) else run_sync
+    )
+    functools.update_wrapper(function, invoke)
+    for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
+        setattr(function, attribute, getattr(cls, attribute))
+    signature = inspect.signature(invoke)
+    parameters = dict(list(signature.parameters.items())[1:])
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=JobContext)
+    parameters.setdefault("context", context)
+    vars(function)["__signature__"] = signature.replace(parameters=list(parameters.values()))
+    return function

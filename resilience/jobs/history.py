@@ -26,9 +26,9 @@ from temporalio.converter import (
 )
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
 
-from resilience.codec import codec_for
+from resilience._internal.codec import codec_for
 from resilience.errors import UnreadablePayload
-from resilience.jobs import wire
+from resilience.jobs import messages
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
 from resilience.temporal.starting import Headers, inherited
@@ -94,8 +94,8 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
             status, result = await _with_outcome(handle, status)
         elif in_detail:
             status = await _with_details(client, handle, described, status)
-        if memo := await described.memo_value(wire.LINEAGE_MEMO, None, type_hint=RawValue):
-            lineage = wire.json_of(memo, f"the job {id}")
+        if memo := await described.memo_value(messages.LINEAGE_MEMO, None, type_hint=RawValue):
+            lineage = messages.json_of(memo, f"the job {id}")
     except UnreadablePayload as error:
         status = replace(status, problem=str(error))
         unreadable = error if status.state.is_final else None
@@ -108,20 +108,22 @@ async def _with_outcome(handle: Handle, status: JobStatus) -> tuple[JobStatus, s
     except WorkflowFailureError as error:
         failed = status.state is JobState.FAILED
         return replace(status, error=failure_of(real_cause(error)) if failed else None), None
-    return replace(status, result=wire.plain(result)), result
+    return replace(status, result=messages.plain(result)), result
 
 
 async def result_of(handle: Handle) -> str:
     """Wait for the workflow, and return its result as JSON or raise `WorkflowFailureError`."""
     try:
-        return wire.json_of(await handle.result(), f"the job {handle.id} succeeded, but its result")
+        return messages.json_of(
+            await handle.result(), f"the job {handle.id} succeeded, but its result"
+        )
     except WorkflowFailureError as error:
         failure = getattr(real_cause(error), "failure", None)
         if not (failure and failure.message == "Encoded failure"):
             raise
     except KeyError:  # the converter knows no encoding for the failure's details
         pass
-    raise wire.unreadable(f"the job {handle.id} failed, but its error")
+    raise messages.unreadable(f"the job {handle.id} failed, but its error")
 
 
 def has_not_begun(described: WorkflowExecutionDescription) -> bool:
@@ -132,14 +134,14 @@ def has_not_begun(described: WorkflowExecutionDescription) -> bool:
 async def _with_details(
     client: Client, handle: Handle, described: WorkflowExecutionDescription, status: JobStatus
 ) -> JobStatus:
-    shown = await described.memo_value(wire.BOOKMARKS_MEMO, None, type_hint=RawValue)
-    bookmarks = wire.plain(wire.json_of(shown, f"the state of the job {status.id}")) or {}
+    shown = await described.memo_value(messages.BOOKMARKS_MEMO, None, type_hint=RawValue)
+    bookmarks = messages.plain(messages.json_of(shown, f"the state of the job {status.id}")) or {}
     problem = next(filter(None, bookmarks.values()), None)
     for pending in described.raw_description.pending_activities[:1]:
         status = replace(status, step=pending.activity_type.name, attempt=pending.attempt)
-        if pending.activity_type.name == wire.STEP:
+        if pending.activity_type.name == messages.STEP:
             step, _, attempt = pending.activity_id.rpartition("#")
-            activity = (status.name, pending.activity_id, wire.STEP, described.task_queue)
+            activity = (status.name, pending.activity_id, messages.STEP, described.task_queue)
             details = await texts(
                 converter_for(client, status.id, activity), pending.heartbeat_details.payloads
             )
@@ -147,7 +149,7 @@ async def _with_details(
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
         if pending.HasField("last_failure") and not pending.HasField("last_started_time"):
             problem = redact(pending.last_failure.message)
-    if packed := await described.memo_value(wire.PROGRESS_MEMO, None, type_hint=RawValue):
+    if packed := await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue):
         items = read_progress(packed)
         failed = f"{items.failed} failed" if items.failed else ""
         status = replace(
@@ -161,7 +163,9 @@ async def _with_details(
 
 
 def read_progress(memo: RawValue) -> MapProgress:
-    progress: MapProgress = codec_for(MapProgress).decode(wire.json_of(memo, "the map's progress"))
+    progress: MapProgress = codec_for(MapProgress).decode(
+        messages.json_of(memo, "the map's progress")
+    )
     return progress
 
 
@@ -206,8 +210,8 @@ async def started_with(client: Client, id: str) -> Start:
     started, input = event.workflow_execution_started_event_attributes, None
     if payloads := started.input.payloads[:1]:
         [value] = await converter_for(client, id).decode(payloads, [RawValue])
-        json = wire.json_of(value, f"the input of the job {id}")
-        input = wire.optional_text(value) and json
+        json = messages.json_of(value, f"the input of the job {id}")
+        input = messages.optional_text(value) and json
     headers = await inherited(client, started.header.fields)
     return Start(started.workflow_type.name, input, started.task_queue.name, headers)
 
@@ -216,11 +220,11 @@ async def filled_inputs(client: Client, id: str, name: str) -> dict[str, str]:
     """The `Lineage.inputs` that a job's last attempt was given."""
     last = HistoryEvent()
     async for event in client.get_workflow_handle(id).fetch_history_events():
-        if event.activity_task_scheduled_event_attributes.activity_type.name == wire.STEP:
+        if event.activity_task_scheduled_event_attributes.activity_type.name == messages.STEP:
             last = event
     payloads = last.activity_task_scheduled_event_attributes.input.payloads[:1]
     for text in await texts(converter_for(client, id, activity_of(name, last)), payloads):
-        request: wire.Request = codec_for(wire.Request).decode(text)
+        request: messages.Request = codec_for(messages.Request).decode(text)
         return request.lineage.inputs
     return {}
 
@@ -276,4 +280,4 @@ def activity_of(workflow_type: str, event: HistoryEvent) -> tuple[str, str, str,
 
 async def texts(converter: DataConverter, payloads: Sequence[Payload]) -> list[str]:
     values = await converter.decode(list(payloads), [RawValue] * len(payloads))
-    return [wire.json_of(value, "what Temporal holds for the job") for value in values]
+    return [messages.json_of(value, "what Temporal holds for the job") for value in values]

@@ -3,13 +3,14 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, Unpack
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from resilience._internal.durations import Duration, DurationLike
 from resilience.errors import Permanent
-from resilience.policy.durations import Duration, DurationLike
 from resilience.policy.faults import causes, is_cancellation, is_transient, retry_after
 from resilience.policy.values import Function, Listed, Number, Table, load, suggest
 
@@ -192,3 +193,43 @@ def _consult(
             error_type=type(error).__name__,
         )
         return None
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    delay: float
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp:
+    reason: Literal[
+        "permanent",
+        "disabled",
+        "max_retries",
+        "max_elapsed",
+        "aborted_transaction",
+        "open_transaction",
+        "retry_policy",
+    ]
+
+
+def decide(
+    policy: Policy,
+    error: BaseException,
+    attempt: int,
+    elapsed: float,
+    random: Callable[[], float] = random.random,
+    *,
+    min_delay: float = 0,
+) -> Retry | GiveUp:
+    """What follows when `attempt` (from 1) fails, `elapsed` seconds after the first began."""
+    if not policy.retries(error):
+        return GiveUp("permanent")
+    if not policy.enabled:
+        return GiveUp("disabled")
+    if attempt > policy.max_retries:
+        return GiveUp("max_retries")
+    delay = max(policy.delay(attempt, error, random=random), min_delay)
+    if policy.max_elapsed is not None and elapsed + delay > policy.max_elapsed:
+        return GiveUp("max_elapsed")
+    return Retry(delay)

@@ -12,13 +12,13 @@ from psycopg import AsyncConnection, Connection, errors
 from psycopg.pq import TransactionStatus
 
 from resilience import settings
+from resilience._internal.durations import DurationLike, seconds, spell
+from resilience._internal.sync_bridge import Gate, run_blocking
 from resilience.errors import LockTimeout, SetupError
-from resilience.policy.durations import DurationLike, seconds, spell
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments, shown
-from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
+from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
 from resilience.telemetry import locks as telemetry
-from resilience.twins import Gate, run_blocking
 
 _REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
     "pooler": (

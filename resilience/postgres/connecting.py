@@ -10,12 +10,12 @@ from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingEr
 from psycopg.conninfo import conninfo_to_dict
 
 from resilience import settings
+from resilience._internal.sync_bridge import settle
 from resilience.errors import SettingsError
 from resilience.policy.faults import is_transient
 from resilience.postgres.lending import Baseline, OwnSession
-from resilience.postgres.session import ANSWER_TIMEOUT, NoAnswer, Session
+from resilience.postgres.raw import ANSWER_TIMEOUT, NoAnswer, Session
 from resilience.settings.postgres_url import for_libpq
-from resilience.twins import settle
 
 _DEFAULTS = {
     "connect_timeout": 5,

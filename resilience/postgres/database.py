@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from psycopg import AsyncConnection, Connection
 
-from resilience.contexts import async_context_manager
-from resilience.policy.durations import DurationLike
+from resilience._internal.contexts import async_context_manager
+from resilience._internal.durations import DurationLike
+from resilience._internal.sync_bridge import Blocking, run_blocking
 from resilience.postgres.keys import LockKey
 from resilience.postgres.lease import Lease
 from resilience.postgres.store import Store
-from resilience.twins import Blocking, run_blocking
 
 P = ParamSpec("P")
 T = TypeVar("T")

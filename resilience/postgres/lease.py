@@ -12,13 +12,13 @@ from time import monotonic
 
 from psycopg import Error, ProgrammingError
 
-from resilience.contexts import context_manager
+from resilience._internal.contexts import context_manager
+from resilience._internal.sync_bridge import interrupt, pause, run_blocking
 from resilience.errors import LockLost
 from resilience.postgres.keys import LockKey, shown
 from resilience.postgres.lending import ConnectionReturned, Loan, OwnSession
-from resilience.postgres.session import ANSWER_TIMEOUT
+from resilience.postgres.raw import ANSWER_TIMEOUT
 from resilience.telemetry import locks as telemetry
-from resilience.twins import interrupt, pause, run_blocking
 
 LEASE = 10
 PING_EVERY = 2.0

@@ -23,9 +23,9 @@ from psycopg import (
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
+from resilience._internal.nesting import collecting, note_loan
 from resilience.errors import Permanent
-from resilience.nesting import collecting, note_loan
-from resilience.postgres.session import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
+from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
 from resilience.settings import current
 
 # DISCARD ALL, spelled out so that it can share a round trip with COMMIT. It then also reaches the

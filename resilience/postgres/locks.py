@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from resilience.contexts import async_context_manager
+from resilience._internal.contexts import async_context_manager
+from resilience._internal.sync_bridge import Gate
 from resilience.errors import LockTimeout, Permanent
 from resilience.postgres.advisory import AdvisoryLock, timed_out
 from resilience.postgres.keys import LockKey, as_arguments, spellings
@@ -16,7 +17,6 @@ from resilience.postgres.lease import TIMEOUTS, Lease, LossInterrupt
 from resilience.postgres.lending import OwnSession
 from resilience.postgres.pool import Pool, PoolTimeout
 from resilience.telemetry import locks as telemetry
-from resilience.twins import Gate
 
 TURN = 2.0
 """How long a waiter keeps a connection before those who want other keys have their turn."""

@@ -13,13 +13,13 @@ from time import monotonic
 from psycopg import OperationalError, errors
 from psycopg.pq import TransactionStatus
 
+from resilience._internal.durations import spell
+from resilience._internal.sync_bridge import Gate, pause
 from resilience.errors import SetupError, Transient
-from resilience.policy.durations import spell
 from resilience.policy.faults import sqlstate
 from resilience.postgres.connecting import Server, ServerFull
 from resilience.postgres.lending import OwnSession
-from resilience.postgres.session import CLEANUP_TIMEOUT
-from resilience.twins import Gate, pause
+from resilience.postgres.raw import CLEANUP_TIMEOUT
 
 TRUSTED_FOR = 1.0
 """A connection that has been idle for longer is pinged, in case its server vanished in silence."""

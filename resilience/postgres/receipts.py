@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 from psycopg import OperationalError, errors
 from psycopg.pq import TransactionStatus
 
+from resilience._internal.sync_bridge import settle
 from resilience.errors import Permanent
 from resilience.postgres.lending import Loan, OwnSession
-from resilience.postgres.session import AnyConnection
-from resilience.twins import settle
+from resilience.postgres.raw import AnyConnection
 
 LONGEST_KEY = 2000
 _PRUNE_EVERY = 60.0

@@ -7,7 +7,7 @@ from psycopg import errors
 
 from resilience.errors import SetupError
 from resilience.postgres.keys import as_arguments
-from resilience.postgres.session import Session
+from resilience.postgres.raw import Session
 
 _PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});

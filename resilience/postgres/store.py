@@ -9,10 +9,11 @@ from typing import Any
 from psycopg import Error, ProgrammingError
 
 from resilience import settings
-from resilience.codec import result_codec
-from resilience.contexts import async_context_manager
+from resilience._internal.codec import result_codec
+from resilience._internal.contexts import async_context_manager
+from resilience._internal.durations import DurationLike, seconds
+from resilience._internal.sync_bridge import settle
 from resilience.errors import Permanent
-from resilience.policy.durations import DurationLike, seconds
 from resilience.postgres import schema
 from resilience.postgres.connecting import Server
 from resilience.postgres.keys import LockKey
@@ -20,10 +21,9 @@ from resilience.postgres.lease import Lease
 from resilience.postgres.lending import Loan, OwnSession
 from resilience.postgres.locks import Locks
 from resilience.postgres.pool import Pool
+from resilience.postgres.raw import AnyConnection, Session
 from resilience.postgres.receipts import CommitUnconfirmed, Receipts, check_key
-from resilience.postgres.session import AnyConnection, Session
 from resilience.telemetry.redaction import describe_refusal
-from resilience.twins import settle
 
 
 class Store:

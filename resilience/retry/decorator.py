@@ -6,11 +6,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar, Unpack, overload
 
-from resilience.nesting import Collected, collecting, tell_outer_layer
+from resilience._internal.nesting import Collected, collecting, tell_outer_layer
+from resilience.attempts.config import ACTIVITY, Guard
 from resilience.policy.policy import RetryKeys
-from resilience.retry import surroundings
-from resilience.retry.guard import ACTIVITY, Guard
 from resilience.retry.plain import Call
+from resilience.temporal import context
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,20 +67,20 @@ def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_settings(guard: Guard, is_activity: bool) -> bool:
     """Meet a wrong setting at the first call, not in an outage. A workflow may not read files."""
-    if surroundings.in_workflow():
+    if context.in_workflow():
         return False
     guard.policy()
     if is_activity:
-        from resilience.retry.outage import Outages
+        from resilience.attempts.breaker import Outages
 
         Outages.current()
     return True
 
 
 def _as_activity(guard: Guard, definition: Any, arguments: object) -> Any:
-    if not surroundings.in_activity():
+    if not context.in_activity():
         return None
-    from resilience.retry.handover import ActivityAttempt
+    from resilience.temporal.activity_host import ActivityAttempt
 
     return ActivityAttempt.of_running(guard, definition.name, arguments)
 

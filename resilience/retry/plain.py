@@ -10,13 +10,13 @@ import stamina
 from stamina.instrumentation import RetryDetails, get_on_retry_hooks, set_on_retry_hooks
 from stamina.typing import RetryHook
 
-from resilience import nesting
-from resilience.policy.decision import GiveUp, Retry, decide
+from resilience._internal import nesting
+from resilience.attempts.config import Guard
 from resilience.policy.faults import is_cancellation, sqlstate
-from resilience.retry import surroundings
-from resilience.retry.guard import Guard
-from resilience.telemetry.failure import Redacted
+from resilience.policy.policy import GiveUp, Retry, decide
+from resilience.telemetry.redaction import Redacted
 from resilience.telemetry.retries import FailedAttempt, recovered
+from resilience.temporal import context
 
 ABORTED_TRANSACTION = "25P02"
 
@@ -69,9 +69,9 @@ class Call:
         return stamina.retry_context(delay, attempts, timeout=None, name=_Ours(self.guard.name))
 
     def _blocking_delay(self, _: BaseException) -> float:
-        if not surroundings.in_activity():
+        if not context.in_activity():
             return self.delay
-        surroundings.sleep_in_activity(self.delay)
+        context.sleep_in_activity(self.delay)
         return 0.0
 
     def _will_retry(self, error: Exception) -> bool:
@@ -79,8 +79,8 @@ class Call:
         previous, self.error = self.error, error
         if (
             is_cancellation(error)
-            or surroundings.in_workflow()
-            or surroundings.masks_cancellation(error)
+            or context.in_workflow()
+            or context.masks_cancellation(error)
             or nesting.is_spent(self.guard)
         ):
             return False
@@ -99,7 +99,7 @@ class Call:
             policy.max_attempts,
             self.error,
             Redacted.of(self.error, (self.args, self.kwargs)),
-            surroundings.workflow_id(),
+            context.workflow_id(),
         )
         if isinstance(decision, GiveUp):
             failed.gave_up(decision.reason, elapsed)

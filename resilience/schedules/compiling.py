@@ -14,7 +14,7 @@ from temporalio.client import (
     ScheduleSpec,
 )
 
-from resilience.jobs import wire
+from resilience.jobs import messages
 from resilience.schedules.declaration import Declared
 from resilience.schedules.spec import to_spec
 from resilience.schedules.triggers import Custom, Interval
@@ -54,7 +54,7 @@ def compiled(declared: Declared) -> Schedule:
     spec.start_at = now + timedelta(seconds=table.start_delay) if table.start_delay else None
     action = ScheduleActionStartWorkflow(
         declared.workflow_type,
-        args=[] if declared.input is None else [wire.raw(declared.input)],
+        args=[] if declared.input is None else [messages.raw(declared.input)],
         id=f"{declared.task_queue}-{declared.name}",
         task_queue=declared.task_queue,
         memo={FINGERPRINT_MEMO: fingerprint(declared)},

@@ -9,11 +9,10 @@ from pydantic import ValidationError
 
 from resilience import settings
 from resilience.errors import InvalidInput, SettingsError
-from resilience.jobs import wire
-from resilience.jobs.catalog import Scheduled
+from resilience.jobs import messages
 from resilience.jobs.definition import NAME, Job
-from resilience.jobs.submission import NO_INPUT, Target
-from resilience.jobs.units import resolved
+from resilience.jobs.request import NO_INPUT, Target
+from resilience.jobs.runtime.catalog import Scheduled, resolved
 from resilience.policy.values import explain, suggest
 from resilience.schedules.triggers import Custom, Trigger, checked_trigger, refusal
 from resilience.settings.schedule_tables import ScheduleTable
@@ -114,7 +113,7 @@ def _declare(
     except InvalidInput as error:
         raise refusal(name, "input", f"is wrong: {error}") from None
     is_ours = isinstance(thing, str) or Job.of(thing)
-    workflow_type = table.run if is_ours else wire.SCHEDULED_WORKFLOW
+    workflow_type = table.run if is_ours else messages.SCHEDULED_WORKFLOW
     return Declared(
         name, task_queue, table, checked_trigger(name, table), table.run, workflow_type, input
     )

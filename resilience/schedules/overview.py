@@ -10,7 +10,7 @@ from temporalio.client import ScheduleActionExecutionStartWorkflow, ScheduleDesc
 from temporalio.service import RPCError
 
 from resilience.errors import JobNotFound
-from resilience.jobs.backend import Backend, is_not_found
+from resilience.jobs.client.backend import Backend, is_not_found
 from resilience.policy.values import suggest
 from resilience.schedules.calendars import zone_named
 from resilience.schedules.declaration import Declared, schedule_id

@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, SecretStr
 
-from resilience.credentials import hide_secrets
-from resilience.policy.durations import Duration, spell
+from resilience._internal.credentials import hide_secrets
+from resilience._internal.durations import Duration, spell
 from resilience.policy.policy import Policy
 from resilience.settings.layered import Settings
 from resilience.settings.schedule_tables import secret_source

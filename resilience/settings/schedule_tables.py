@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from resilience.policy.durations import Duration
+from resilience._internal.durations import Duration
 from resilience.policy.values import Table, Text
 
 TRIGGERS = ("cron", "every", "at", "on", "trigger")

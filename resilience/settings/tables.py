@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
-from resilience.policy.durations import Duration
+from resilience._internal.durations import Duration
 from resilience.policy.policy import Policy
 from resilience.policy.values import Listed, Number, Table, Text
 from resilience.settings.postgres_url import for_libpq

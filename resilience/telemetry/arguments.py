@@ -18,7 +18,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from resilience.credentials import SHORTEST_VALUE, Span
+from resilience._internal.credentials import SHORTEST_VALUE, Span
 
 MAX_VALUES = 5000
 MAX_CHARACTERS = 200_000

@@ -3,7 +3,7 @@
 from temporalio.exceptions import ApplicationError
 
 from resilience.telemetry import metrics
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import Redacted
 from resilience.telemetry.retries import FailedAttempt
 
 

@@ -3,8 +3,7 @@
 from time import monotonic
 
 from resilience.telemetry import log, metrics
-from resilience.telemetry.failure import Redacted
-from resilience.telemetry.redaction import redact
+from resilience.telemetry.redaction import Redacted, redact
 
 
 def waited(since: float, *, acquired: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict
 
-from resilience.credentials import hide_secrets
+from resilience._internal.credentials import hide_secrets
 
 
 def set_up_logging(level: str = "info") -> None:

@@ -1,14 +1,17 @@
 """Takes secrets and a job's arguments out of text that is about to leave the process."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
+from types import TracebackType
 from typing import get_args
 
 from pydantic import ValidationError
 from pydantic_core.core_schema import ErrorType
 
-from resilience.credentials import Span, hide_secrets
+from resilience._internal.credentials import Span, hide_secrets
 from resilience.telemetry.arguments import WORD, Arguments
 from resilience.telemetry.wording import own_words
 
@@ -89,3 +92,42 @@ def describe_refusal(error: ValueError, value: object) -> str:
         reason = problem["msg"] if is_pydantics_own else redact(problem["msg"], arguments, cause)
         problems.append(f"{place}: {reason}" if place else reason)
     return "; ".join(problems)
+
+
+LONGEST_CHAIN = 6
+
+
+@dataclass(frozen=True)
+class Redacted:
+    type: str
+    message: str
+    traceback: TracebackType | None
+    cause: "Redacted | None"
+
+    @classmethod
+    def of(cls, error: BaseException, arguments: object = (), depth: int = 1) -> "Redacted":
+        arguments = searchable(arguments)
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if isinstance(error, BaseExceptionGroup):
+            cause = error.exceptions[0]
+        inner = cls.of(cause, arguments, depth + 1) if cause and depth < LONGEST_CHAIN else None
+        message = _message(error, arguments)
+        if inner and isinstance(error, BaseExceptionGroup):  # whose own message says nothing
+            message = f"{message}: {inner.type}: {inner.message}"[:LONGEST_MESSAGE]
+        return cls(type(error).__name__, message, error.__traceback__, inner)
+
+    def stack(self) -> str:
+        return "".join(traceback.format_tb(self.traceback))
+
+    def render(self) -> str:
+        """A traceback as text. Loggers get this and never the error, whose frames hold arguments."""
+        before = f"{self.cause.render()}\n\nwhich led to:\n\n" if self.cause else ""
+        stack = hide_secrets(self.stack())
+        return f"{before}Traceback (most recent call last):\n{stack}{self.type}: {self.message}"
+
+
+def _message(error: BaseException, arguments: object) -> str:
+    try:
+        return redact(str(error), arguments, error)
+    except Exception:  # a broken __str__ or argument must not hide the job's own error
+        return "(the message could not be shown)"

@@ -5,7 +5,7 @@ from typing import Any
 
 from resilience.policy.faults import sqlstate
 from resilience.telemetry import log, metrics, sentry
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import Redacted
 
 
 @dataclass(frozen=True)

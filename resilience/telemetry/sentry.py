@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from resilience.credentials import hide_secrets
-from resilience.telemetry.failure import Redacted
+from resilience._internal.credentials import hide_secrets
+from resilience.telemetry.redaction import Redacted
 
 
 def capture(error: BaseException, redacted: Redacted, **tags: object) -> None:

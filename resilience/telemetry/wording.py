@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from traceback import walk_tb
 
-from resilience.credentials import Span
+from resilience._internal.credentials import Span
 from resilience.policy.faults import is_database_error, sqlstate
 from resilience.telemetry.arguments import WORD
 

@@ -24,7 +24,7 @@ from temporalio.converter import (
     JSONPlainPayloadConverter,
 )
 
-from resilience.codec.records import types_in
+from resilience._internal.codec.records import types_in
 
 _PYDANTIC = PydanticJSONPlainPayloadConverter()
 _NEED_PYDANTIC = (Annotated, Counter, OrderedDict, defaultdict)

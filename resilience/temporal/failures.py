@@ -13,9 +13,8 @@ from temporalio.common import RawValue
 from temporalio.converter import DataConverter, DefaultFailureConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from resilience.credentials import hide_secrets
-from resilience.telemetry.failure import Redacted
-from resilience.telemetry.redaction import redact
+from resilience._internal.credentials import hide_secrets
+from resilience.telemetry.redaction import Redacted, redact
 
 # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
 SHORTEST_DELAY = 0.001

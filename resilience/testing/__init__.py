@@ -2,15 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from resilience.lazy import lazy_names
+from resilience._internal.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from resilience.devserver.proxy import FaultProxy
+    from resilience.devserver.stack import LocalStack
     from resilience.testing.instant import instant_retries
-    from resilience.testing.proxy import FaultProxy
-    from resilience.testing.stack import LocalStack
 else:
     __getattr__ = lazy_names(
-        __name__, {"instant": "instant_retries", "proxy": "FaultProxy", "stack": "LocalStack"}
+        __name__,
+        {
+            "testing.instant": "instant_retries",
+            "devserver.proxy": "FaultProxy",
+            "devserver.stack": "LocalStack",
+        },
     )
 
 __all__ = ["FaultProxy", "LocalStack", "instant_retries"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Generator
 
-from resilience.contexts import context_manager
-from resilience.retry.guard import Guard
+from resilience._internal.contexts import context_manager
+from resilience.attempts.config import Guard
 
 
 @context_manager

@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from resilience import settings
+from resilience.attempts.config import ACTIVITY
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job
-from resilience.jobs.submission import WORKFLOW
-from resilience.retry.guard import ACTIVITY
+from resilience.jobs.request import WORKFLOW
 
 
 @dataclass

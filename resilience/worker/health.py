@@ -16,7 +16,7 @@ from resilience import settings
 from resilience.errors import SetupError
 from resilience.postgres.connecting import Server, ServerFull, is_read_only
 from resilience.telemetry import exporters
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import Redacted
 
 CHECK_TIMEOUT = 2.0
 LOOP_TIMEOUT = 10.0

@@ -14,10 +14,10 @@ from temporalio.worker import (
     Interceptor,
 )
 
-from resilience.retry.guard import Guard
-from resilience.retry.waiting_room import heartbeat_interval, is_our_heartbeat
+from resilience.attempts.admission import heartbeat_interval, is_our_heartbeat
+from resilience.attempts.config import Guard
 from resilience.temporal.failures import worker_converter
-from resilience.worker.hosting import Hosting
+from resilience.worker.runtime import Hosting
 
 HEARTBEAT_MARGIN = 5.0
 """How long before its heartbeat timeout an activity gets its first heartbeat from us, at most."""

@@ -10,16 +10,16 @@ from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunn
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from resilience import settings
+from resilience.attempts.admission import rooms
+from resilience.attempts.breaker import Outages
+from resilience.attempts.config import Guard
 from resilience.errors import SetupError
-from resilience.jobs.catalog import Catalog
 from resilience.jobs.definition import Job, defined
-from resilience.retry.guard import Guard
-from resilience.retry.outage import Outages
-from resilience.retry.waiting_room import rooms
+from resilience.jobs.runtime.catalog import Catalog
 from resilience.telemetry.tracing import with_temporal_tracing
 from resilience.temporal.converter import with_pydantic_support
-from resilience.worker.hosting import DEFAULT_SLOTS, Hosting, our_workflows
 from resilience.worker.interceptor import ResilienceInterceptor
+from resilience.worker.runtime import DEFAULT_SLOTS, Hosting, our_workflows
 
 
 class ResiliencePlugin(SimplePlugin):

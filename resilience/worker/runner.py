@@ -2,6 +2,11 @@
 
 import asyncio
 import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from datetime import timedelta
@@ -18,7 +23,7 @@ from resilience.errors import SetupError
 from resilience.policy.faults import is_transient
 from resilience.telemetry import log
 from resilience.telemetry.exporters import set_up_exporters
-from resilience.telemetry.failure import Redacted
+from resilience.telemetry.redaction import Redacted
 from resilience.temporal.connection import connect_options
 from resilience.worker.discovery import Found
 from resilience.worker.health import Health, serving
@@ -113,3 +118,29 @@ async def _connect(plugin: ResiliencePlugin, stop: asyncio.Event) -> Client | No
         else:
             return client
     return None
+
+
+REFUSED = 2
+
+
+def supervise(count: int) -> int:
+    """Run workers until told to stop. One that dies is replaced, unless its settings were refused."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    workers = [_start(index) for index in range(count)]
+    while not stop.wait(0.5) and REFUSED not in (worker.poll() for worker in workers):
+        for index, worker in enumerate(workers):
+            if worker.returncode not in (None, REFUSED):
+                log.error("worker.replaced", exit_code=worker.returncode)
+                workers[index] = _start(index)
+    for worker in workers:
+        worker.terminate()
+    return max(0 if (code := worker.wait()) == -signal.SIGTERM else abs(code) for worker in workers)
+
+
+def _start(index: int) -> subprocess.Popen[bytes]:
+    environment = dict(os.environ)
+    if port := settings.current().worker.health_port:
+        environment["RESILIENCE_WORKER__HEALTH_PORT"] = str(port + index)
+    return subprocess.Popen([sys.executable, "-m", "resilience", "worker"], env=environment)

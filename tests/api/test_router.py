@@ -10,8 +10,8 @@ from pydantic import BaseModel, field_validator
 from temporalio import workflow
 
 from resilience import Jobs, SetupError, bookmark, configure, job
-from resilience.api import create_app, deadline, jobs_router
-from resilience.jobs import wire
+from resilience.api import create_app, jobs_router, router
+from resilience.jobs import messages
 from tests.waiting import eventually
 
 JSON = {"Content-Type": "application/json"}
@@ -99,7 +99,7 @@ async def test_a_job_is_started_cancelled_and_retried(http, working):
 async def test_a_workflow_is_resumed_until_it_ends(http, working):
     async with working(pay, workflows=[Waiting]):
         resume = (await http.post("/v1/jobs/Waiting")).headers["location"] + "/resume/cancel"
-        assert refusal(await http.post(resume, json="x" * wire.LARGEST_PAYLOAD)) == 413
+        assert refusal(await http.post(resume, json="x" * messages.LARGEST_PAYLOAD)) == 413
         assert await result_of(http, await http.post(resume, json="yes")) == "yes"
         assert refusal(await http.post(resume, json="no")) == 409
 
@@ -123,7 +123,7 @@ async def test_a_bad_body_is_refused_and_not_echoed(http):
         response = await http.post("/v1/jobs/pay", content=body, headers=JSON)
         assert refusal(response) == 422
         assert "hunter2" not in response.text
-    for body in (endless(), b" " * (wire.LARGEST_JSON + 1)):
+    for body in (endless(), b" " * (messages.LARGEST_JSON + 1)):
         assert refusal(await http.post("/v1/jobs/pay", content=body, headers=JSON)) == 413
     assert refusal(await http.post("/v1/jobs/pay", content=b'{"cents": 1}')) == 415
     assert refusal(await http.post("/v1/jobs/sweep?delay=soon")) == 422
@@ -172,7 +172,7 @@ async def test_a_store_that_is_down_gives_a_prompt_503(proxy, monkeypatch, fault
     configure(postgres={"url": proxy.url, "pool_size": 1})
     async with calling(create_app([sweep])) as http:
         assert (await http.post("/v1/jobs/sweep")).status_code == 202
-        monkeypatch.setattr(deadline, "DEADLINE", 0.3)
+        monkeypatch.setattr(router, "DEADLINE", 0.3)
         getattr(proxy, fault)()
         if fault == "refuse":
             proxy.reset()
@@ -180,7 +180,7 @@ async def test_a_store_that_is_down_gives_a_prompt_503(proxy, monkeypatch, fault
         for response in await asyncio.gather(*(http.post("/v1/jobs/sweep") for _ in range(3))):
             assert (refusal(response), response.headers["retry-after"]) == (503, "2")
         assert time.monotonic() - began < 2
-        monkeypatch.setattr(deadline, "DEADLINE", 10)
+        monkeypatch.setattr(router, "DEADLINE", 10)
         proxy.heal()
         assert (await http.post("/v1/jobs/sweep")).status_code == 202
 

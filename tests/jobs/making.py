@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from resilience import job
-from resilience.twins import run_blocking
+from resilience._internal.sync_bridge import run_blocking
 
 KINDS = ["async", "sync", "quick async", "quick sync"]
 every_kind = pytest.mark.parametrize("kind", KINDS)

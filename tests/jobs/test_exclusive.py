@@ -4,7 +4,7 @@ import pytest
 from temporalio.client import Client
 
 from resilience import AsyncDatabase, job
-from resilience.twins import pause, settle
+from resilience._internal.sync_bridge import pause, settle
 from tests.jobs.making import job_of
 from tests.postgres.twins import value
 from tests.waiting import eventually

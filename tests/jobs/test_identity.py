@@ -24,11 +24,11 @@ from resilience import (
     bookmark,
     job,
 )
-from resilience.jobs import wire
-from resilience.jobs.inputs import receipt_keys
-from resilience.jobs.submission import Submission
-from resilience.jobs.templates import KeyTemplate
-from resilience.jobs.wire import Lineage
+from resilience.jobs import messages
+from resilience.jobs.lock_keys import KeyTemplate
+from resilience.jobs.messages import Lineage
+from resilience.jobs.request import Submission
+from resilience.jobs.runtime.inputs import receipt_keys
 from tests.waiting import eventually
 
 
@@ -54,7 +54,7 @@ async def test_an_equal_input_commits_once_after_temporal_has_forgotten_it(
     first, second = {"a": 1, "b": 2}, {"b": 2, "a": 1}
     orders = [Order(id=7, prices=first), LaterOrder(id=7, prices=second), LaterOrder(id=8)]
     # Jobs with one root have the receipts that one id would have.
-    lineage = wire.text(wire.pack(Lineage(queue, 0)))
+    lineage = messages.text(messages.pack(Lineage(queue, 0)))
     for order in orders:
         async with working(charge := release(type(order))):
             submission = replace(Submission.of(charge, order, None, None), lineage=lineage)

@@ -8,12 +8,12 @@ import pytest
 from temporalio import workflow
 
 from resilience import AsyncDatabase, JobConflict, SyncJobs, Transient, configure, job
-from resilience.codec import codec_for
-from resilience.jobs import wire
-from resilience.jobs.bulk import messages, uploading
-from resilience.jobs.bulk.shards import shard_id
+from resilience._internal.codec import codec_for
+from resilience._internal.sync_bridge import settle
+from resilience.jobs import messages
+from resilience.jobs.map import protocol, uploading
+from resilience.jobs.map.shards import shard_id
 from resilience.jobs.status import MapProgress
-from resilience.twins import settle
 from tests.jobs.making import job_of
 from tests.waiting import eventually, until
 
@@ -197,19 +197,19 @@ async def test_shards_that_ended_before_their_map_knew_are_counted(
     start = uploading._start
 
     async def run_the_shards_first(backend, submission):
-        if submission.target.name != messages.MAP:
+        if submission.target.name != protocol.MAP:
             return await start(backend, submission)
-        manifest = codec_for(messages.Manifest).decode(submission.input)
+        manifest = codec_for(protocol.Manifest).decode(submission.input)
         if heard:
             await start(backend, replace(submission, delay=2))
         for number in range(manifest.shards):
-            go = messages.Go(submission.id, number, manifest.job, manifest.lineage)
+            go = protocol.Go(submission.id, number, manifest.job, manifest.lineage)
             shard = await client.start_workflow(
-                messages.SHARD,
+                protocol.SHARD,
                 id=shard_id(manifest.prefix, number),
                 task_queue=backend.task_queue,
-                start_signal=messages.GO,
-                start_signal_args=[wire.pack(go)],
+                start_signal=protocol.GO,
+                start_signal_args=[messages.pack(go)],
             )
             await shard.result()
         return await start(backend, submission)

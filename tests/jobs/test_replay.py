@@ -14,8 +14,8 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from resilience import JobFailed, ResiliencePlugin, Transient, configure, job
-from resilience.jobs.bulk.shards import shard_id
-from resilience.jobs.bulk.uploading import manifest_of
+from resilience.jobs.map.shards import shard_id
+from resilience.jobs.map.uploading import manifest_of
 from tests.jobs.test_bookmarks import Approving
 
 HISTORIES = Path(__file__).parent / "histories"

@@ -21,7 +21,7 @@ from resilience import (
     configure,
     job,
 )
-from resilience.twins import pause, settle
+from resilience._internal.sync_bridge import pause, settle
 from tests.jobs.making import every_kind, job_of
 from tests.waiting import eventually, until
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from temporalio.exceptions import CancelledError
 
 from resilience import Permanent, Policy
-from resilience.policy.decision import GiveUp, Retry, decide
-from resilience.policy.durations import seconds, spell
+from resilience._internal.durations import seconds, spell
+from resilience.policy.policy import GiveUp, Retry, decide
 
 
 def throttled(retry_after):

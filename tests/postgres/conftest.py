@@ -1,7 +1,7 @@
 import pytest
 
 from resilience import AsyncDatabase, Database
-from resilience.twins import settle
+from resilience._internal.sync_bridge import settle
 from tests.postgres.twins import LOCKS, Twin
 
 

@@ -9,8 +9,8 @@ from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
 from resilience import LockTimeout, SetupError, advisory_lock
+from resilience._internal.sync_bridge import settle
 from resilience.postgres.keys import as_arguments
-from resilience.twins import settle
 from tests.postgres.twins import entered, is_async, value
 from tests.waiting import eventually
 

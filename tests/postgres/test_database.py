@@ -7,9 +7,9 @@ from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
 
 from resilience import Database, SettingsError, advisory_lock, configure, is_transient
+from resilience._internal.sync_bridge import settle
 from resilience.postgres import pool
 from resilience.postgres.connecting import parameters
-from resilience.twins import settle
 from tests.postgres.twins import entered, value
 
 

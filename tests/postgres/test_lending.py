@@ -10,10 +10,10 @@ from psycopg.conninfo import make_conninfo
 from psycopg.types.string import TextLoader
 
 from resilience import AsyncDatabase, Database, LockLost, Permanent, configure, resilient
+from resilience._internal.sync_bridge import settle
 from resilience.postgres import lease, schema
 from resilience.postgres.lending import ConnectionReturned
 from resilience.testing import LocalStack
-from resilience.twins import settle
 from tests.conftest import execute
 from tests.postgres.twins import value
 from tests.waiting import eventually, until

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from resilience import AsyncDatabase, Database, LockLost, LockTimeout
+from resilience._internal.sync_bridge import settle
 from resilience.postgres import lease
-from resilience.twins import settle
 from tests.postgres.twins import value
 from tests.waiting import eventually, until
 

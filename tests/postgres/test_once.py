@@ -9,8 +9,8 @@ from psycopg.conninfo import make_conninfo
 from pydantic import BaseModel, SecretStr
 
 from resilience import AsyncDatabase, Database, Permanent, SetupError, configure
+from resilience._internal.sync_bridge import settle
 from resilience.postgres import schema
-from resilience.twins import settle
 from tests.waiting import eventually, until
 
 

@@ -3,7 +3,7 @@
 import inspect
 from contextlib import asynccontextmanager
 
-from resilience.twins import pause, settle
+from resilience._internal.sync_bridge import pause, settle
 
 LOCKS = (
     "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted = %s"

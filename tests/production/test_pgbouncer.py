@@ -12,7 +12,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from resilience import Database, SetupError, SyncJobs, advisory_lock, configure
-from resilience.testing.ports import Port
+from resilience.devserver.process import Port
 from tests.production.application import JOBS, check_it_runs
 from tests.waiting import until
 

@@ -1,7 +1,8 @@
 import pytest
 
-from resilience.testing import LocalStack, postgres_server
-from resilience.testing.programs import _from_conda_forge
+from resilience.devserver import postgres_server
+from resilience.devserver.programs import _from_conda_forge
+from resilience.testing import LocalStack
 from tests.production.application import check_it_runs
 
 pytestmark = pytest.mark.timeout(180)

@@ -5,7 +5,8 @@ from contextlib import suppress
 import pytest
 import trustme
 
-from resilience.testing import LocalStack, temporal_server
+from resilience.devserver import temporal_server
+from resilience.testing import LocalStack
 from tests.production.application import check_it_runs
 
 pytestmark = pytest.mark.timeout(120)

@@ -19,7 +19,7 @@ from temporalio.client import ActivityFailureError, WorkflowFailureError
 from temporalio.exceptions import ActivityError, CancelledError
 
 from resilience import AsyncDatabase, Database, JobCancelled, JobFailed, configure, job, resilient
-from resilience.twins import pause, run_blocking
+from resilience._internal.sync_bridge import pause, run_blocking
 from tests.calling import Caller, Request
 
 ACTIVITIES = ["activity", "local activity", "standalone activity"]

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from temporalio import activity
 
 from resilience import InvalidInput, SettingsError, Transient, advisory_lock, configure, resilient
-from resilience.twins import run_blocking, settle
+from resilience._internal.sync_bridge import run_blocking, settle
 from tests.calling import Caller, Request
 from tests.postgres.twins import entered, value
 from tests.promises.hosts import ALL, CANCELLED, DURABLE, JOBS, Failed, on

@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from resilience import AsyncDatabase, ResiliencePlugin, Transient, configure, resilient
-from resilience.retry.waiting_room import rooms
+from resilience.attempts.admission import rooms
 from tests.calling import Calling
 from tests.waiting import eventually
 

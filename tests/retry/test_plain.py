@@ -12,7 +12,7 @@ import pytest
 import stamina
 
 from resilience import SettingsError, Transient, configure, resilient
-from resilience.twins import settle
+from resilience._internal.sync_bridge import settle
 from tests.waiting import eventually, until
 
 

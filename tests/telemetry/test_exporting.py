@@ -10,7 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from resilience.testing.ports import Port
+from resilience.devserver.process import Port
 from tests.waiting import until
 
 JOBS = """

@@ -14,10 +14,9 @@ from google.protobuf.field_mask_pb2 import FieldMask
 
 from resilience import InvalidInput
 from resilience.jobs.definition import Job
-from resilience.jobs.inputs import read_input
+from resilience.jobs.runtime.inputs import read_input
 from resilience.telemetry.arguments import MAX_VALUES
-from resilience.telemetry.failure import Redacted
-from resilience.telemetry.redaction import redact
+from resilience.telemetry.redaction import Redacted, redact
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The local Temporal and PostgreSQL servers behind `--local` and `LocalStack`."""

@@ -1,0 +1,97 @@
+"""A proxy that stops a job at a chosen moment, so that a fault can't miss it however quick it is."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from threading import Event
+
+from resilience.devserver.proxy import FaultProxy, _take_messages
+
+_WRITE_TAG = re.compile(rb"C....(INSERT|UPDATE|DELETE|MERGE|COPY|CALL)", re.DOTALL)
+
+
+class Moment(Flag):
+    WRITTEN = auto()
+    """The server has done a write, and the client has not heard."""
+    COMMITTED = auto()
+    """The server has committed a write, and the client has not heard."""
+
+
+@dataclass
+class Trap:
+    moment: Moment
+    sprung: Event = field(default_factory=Event)
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class TripwireProxy(FaultProxy):
+    _trap: Trap | None = None
+
+    @contextmanager
+    def trap(self, moment: Moment) -> Iterator[Event]:
+        """Hold the first client to reach `moment`, and set the event. Leaving cuts that client off."""
+        trap = self._trap = Trap(moment)
+        try:
+            yield trap.sprung
+        finally:
+            self._call(self._release(trap))
+
+    async def _release(self, trap: Trap) -> None:
+        self._trap = None
+        trap.released.set()
+
+    async def _relay(self, client: socket.socket, sockets: ExitStack) -> None:
+        _conversation.set(_Conversation(client))
+        await super()._relay(client, sockets)
+
+    async def _receive(self, source: socket.socket) -> bytes:
+        data = await super()._receive(source)
+        conversation, trap = _conversation.get(), self._trap
+        if source is conversation.client:
+            conversation.hear_request(data)
+            return data
+        reached = conversation.hear_reply(data)
+        if trap and trap.moment in reached and not trap.sprung.is_set():
+            trap.sprung.set()
+            await trap.released.wait()
+            raise ConnectionResetError
+        return data
+
+
+@dataclass
+class _Conversation:
+    client: socket.socket
+    _unread: bytearray = field(default_factory=bytearray)
+    _in_transaction: bool = False
+    _is_outbox: bool = False
+    _sealing: bool = False
+    _wrote: bool = False
+
+    def hear_request(self, data: bytes) -> None:
+        # The outbox writes too, in autocommit, and is no job's work.
+        self._is_outbox |= b"resilience.jobs" in data and not self._in_transaction
+        self._sealing |= b"resilience.seal(" in data
+
+    def hear_reply(self, data: bytes) -> Moment:
+        self._unread += data
+        reached = Moment(0)
+        for message in _take_messages(self._unread):
+            if self._sealing or _WRITE_TAG.match(message):
+                self._wrote, self._sealing = True, False
+                reached |= Moment.WRITTEN
+            if message[:1] == b"E" or message[5:] == b"ROLLBACK\0":
+                self._wrote = False
+            elif message[:1] == b"Z":
+                self._in_transaction = message[5:] != b"I"
+                if self._wrote and not self._in_transaction:
+                    self._wrote = False
+                    reached |= Moment.COMMITTED
+        return Moment(0) if self._is_outbox else reached
+
+
+_conversation: ContextVar[_Conversation] = ContextVar("conversation")

@@ -1,0 +1,137 @@
+"""A drill: the inputs go in waves, and a fault lies in wait for each."""
+
+import asyncio
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from time import monotonic
+
+from resilience.drill.breakpoints import Moment
+from resilience.drill.faults import FAULTS, Fault
+from resilience.drill.harness import Rig
+from resilience.drill.timeline import Timeline
+from resilience.drill.verdict import Check, Outcome, Verdict
+from resilience.errors import InvalidInput, JobFailed, SetupError
+from resilience.jobs.request import Submission, Target
+
+AT_ONCE = 50
+
+
+@dataclass(frozen=True)
+class Drill:
+    job: str
+    inputs: Mapping[int, str]
+    """JSON, by line number."""
+    seed: int
+    setup: Path | None = None
+    checks: Sequence[str] = ()
+    patience: float = 60
+
+    def waves(self) -> list[tuple[Fault, list[int]]]:
+        """Each fault with its lines. One that has none strikes the retries of the wave before."""
+        faults, lines = random.Random(self.seed).sample(FAULTS, len(FAULTS)), list(self.inputs)
+        if len(lines) < len(faults):  # a job that has committed has no more writes to interrupt
+            faults.sort(key=lambda fault: fault.moment is Moment.COMMITTED)
+        ends = [max(1, len(lines) * (n + 1) // len(faults)) for n in range(len(faults))]
+        waves = [lines[start:end] for start, end in pairwise([0, *ends])]
+        return list(zip(faults, waves, strict=True))
+
+    async def run(self, timeline: Timeline) -> Verdict:
+        submissions = {line: self._submission(line) for line in self.inputs}
+        struck = []
+        async with Rig(timeline, setup=self.setup) as rig:
+            flight = _Flight(rig, self.patience)
+            try:
+                for fault, lines in self.waves():
+                    if lines:
+                        await flight.land()
+                        flight.launch({line: submissions[line] for line in lines})
+                    if not flight.is_stuck and await fault.ambush(rig, flight.needs_no_fault):
+                        struck.append(fault.name)
+                        flight.stirred = monotonic()
+                await flight.land()
+            finally:
+                await flight.abandon()
+            for worker in rig.workers:
+                worker.kill()
+            checks = [Check.run(rig.url, sql) for sql in self.checks]
+        stuck = f"had not ended when no job had for {self.patience:g} s"
+        outcomes = [
+            flight.outcomes.get(line) or Outcome(submission.id, line, "unfinished", stuck)
+            for line, submission in submissions.items()
+        ]
+        missed = [fault.name for fault in FAULTS if fault.name not in struck]
+        retries = timeline.count("retry")
+        return Verdict(self.job, self.seed, struck, missed, retries, outcomes, checks)
+
+    def _submission(self, line: int) -> Submission:
+        try:
+            target = Target.of(self.job)
+            json = target.checked(self.inputs[line])
+        except InvalidInput as error:
+            raise SetupError(f"line {line}: {error}") from None
+        return Submission.of_json(target, json, f"line-{line}", None)
+
+
+class _Flight:
+    """The jobs that are under way."""
+
+    def __init__(self, rig: Rig, patience: float) -> None:
+        self.outcomes: dict[int, Outcome] = {}
+        self.stirred = monotonic()
+        self._rig = rig
+        self._patience = patience
+        self._slots = asyncio.Semaphore(AT_ONCE)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def is_stuck(self) -> bool:
+        return monotonic() - self.stirred > self._patience
+
+    @property
+    def _is_over(self) -> bool:
+        return self.is_stuck or all(task.done() for task in self._tasks)
+
+    @property
+    def _lost_a_worker(self) -> bool:
+        return not all(worker.alive for worker in self._rig.workers)
+
+    def needs_no_fault(self) -> bool:
+        return self._is_over or self._lost_a_worker
+
+    def launch(self, wave: Mapping[int, Submission]) -> None:
+        if not self.is_stuck:
+            self._rig.timeline.add("step", f"Running {len(wave)} job{'s' * (len(wave) > 1)}")
+            self._tasks = [asyncio.create_task(self._follow(*job)) for job in wave.items()]
+
+    async def land(self) -> None:
+        while not self._is_over:
+            if self._lost_a_worker:
+                self._rig.timeline.add("step", "The worker died by itself; starting another")
+                await self._rig.start_workers()
+            await asyncio.sleep(0.02)
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    async def abandon(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _follow(self, line: int, job: Submission) -> None:
+        try:
+            async with self._slots:
+                await (await self._rig.jobs._run(job)).result()
+        except JobFailed as failure:
+            if failure.error_type == "UnknownJob":
+                raise SetupError(failure.message) from None
+            error = f"{failure.error_type}: {failure.message}"
+            self.outcomes[line] = Outcome(job.id, line, "failed", error)
+            self._rig.timeline.add("failed", f"{job.id} {error}")
+        else:
+            self.outcomes[line] = Outcome(job.id, line, "succeeded")
+            self._rig.timeline.add("succeeded", job.id)
+        self.stirred = monotonic()

@@ -1,0 +1,1 @@
+"""The code that runs in the caller's process: `Jobs`, `SyncJobs` and their handles."""

@@ -1,0 +1,290 @@
+"""Each operation on jobs, tried once, against Temporal and the table together."""
+
+import asyncio
+import time
+from dataclasses import replace
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from temporalio.client import Client, StartWorkflowInput
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from resilience import settings
+from resilience._internal.codec import codec_for
+from resilience._internal.durations import spell
+from resilience.errors import JobConflict, JobNotFound, Transient
+from resilience.jobs import history, messages
+from resilience.jobs.history import Record
+from resilience.jobs.messages import Lineage, Resumption
+from resilience.jobs.outbox.table import (
+    JobTable,
+    Row,
+    dump_context,
+    execute,
+    load_context,
+    status_of,
+)
+from resilience.jobs.request import Submission, Target, checked_id, on_another_queue
+from resilience.jobs.status import JobState, JobStatus
+from resilience.policy.faults import is_transient
+from resilience.postgres.raw import AnyConnection
+from resilience.telemetry import tracing
+from resilience.temporal.connection import connect_options, runtime
+from resilience.temporal.starting import may_start_eagerly, rehearse, with_headers
+
+READ_TIMEOUT = 3.0
+"""The SDK would keep trying an absent server for longer, while the table may have the answer."""
+
+
+class Backend:
+    """One task queue's jobs. `pool_size` limits the connections to the table."""
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        task_queue: str | None = None,
+        pool_size: int | None = None,
+    ) -> None:
+        self._client = self._users_client = client
+        self._options = {} if client else connect_options()
+        self._pool_size = pool_size
+        self.namespace: str = client.namespace if client else self._options["namespace"]
+        self.task_queue = task_queue or settings.current().temporal.task_queue
+        self.has_table = settings.current().postgres.url is not None
+
+    async def temporal(self) -> Client:
+        """Connects at the first call, so that `enqueue` works with Temporal down."""
+        if self._client is None:
+            self._client = await Client.connect(
+                **self._options,
+                interceptors=tracing.with_temporal_tracing(),
+                runtime=runtime(),
+                lazy=True,
+            )
+        return self._client
+
+    @cached_property
+    def table(self) -> JobTable:
+        return JobTable(self.namespace, self._pool_size)
+
+    def close(self) -> None:
+        if table := vars(self).pop("table", None):
+            table.close()
+
+    async def start(self, job: Submission, *, eagerly: bool = True) -> None:
+        client, options = await self.temporal(), self._start_options(job)
+        eager = eagerly and not job.delay and may_start_eagerly(client, options["task_queue"])
+        try:
+            await with_headers(client, job.headers).start_workflow(
+                job.target.name, **options, request_eager_start=eager
+            )
+        except WorkflowAlreadyStartedError:
+            first = await history.started_with(client, job.id)
+        else:
+            return
+        job.check_same_as(first.name, first.input)
+        await self.check_same_queue(job, first.task_queue)
+
+    async def check_same_queue(self, job: Submission, task_queue: str) -> None:
+        """Raise unless `job` would start on `task_queue`, where an interceptor may send it."""
+        if task_queue != (job.task_queue or self.task_queue):
+            routed = await self._rehearse(job)
+            if routed is None or routed.task_queue != task_queue:
+                raise on_another_queue(job.id, task_queue)
+
+    def _start_options(self, job: Submission) -> dict[str, Any]:
+        return {
+            "args": [] if job.input is None else [messages.raw(job.input)],
+            "id": job.id,
+            "task_queue": job.task_queue or self.task_queue,
+            "id_reuse_policy": WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            "start_delay": timedelta(seconds=job.delay) if job.delay else None,
+            "memo": {messages.LINEAGE_MEMO: messages.raw(job.lineage)} if job.lineage else None,
+        }
+
+    async def _rehearse(self, job: Submission) -> StartWorkflowInput | None:
+        if self._users_client is None:
+            return None
+        return await rehearse(self._users_client, job.target.name, **self._start_options(job))
+
+    async def enqueue(self, job: Submission, connection: AnyConnection | None = None) -> JobStatus:
+        """With a sync connection and no client of the user's, it never suspends."""
+
+        async def ask(query: str, **parameters: object) -> list[Row]:
+            if connection is None:
+                return await self.table.write(query, **parameters)
+            return await execute(connection, query, namespace=self.namespace, **parameters)
+
+        if connection is not None:
+            await self.table.prepare(connection)
+        start = await self._rehearse(job)
+        columns = {
+            "name": job.target.name,
+            "input": job.input,
+            "lineage": job.lineage,
+            "trace": dump_context({**(start.headers if start else {}), **job.headers}),
+        }
+        queue = job.task_queue or self.task_queue
+        for row in await ask("insert", id=job.id, task_queue=queue, delay=job.delay, **columns):
+            return JobStatus(job.id, job.target.name, JobState.CREATED, row["created_at"])
+        for row in await ask("confirm", id=job.id):
+            job.check_same_as(row["name"], row["input"])
+            if row["task_queue"] != queue:
+                raise on_another_queue(job.id, row["task_queue"])
+            return status_of(row)
+        raise Transient("a job with this id was pruned just now")
+
+    async def record(self, id: str) -> Record:
+        """Temporal is the truth about a job that it has. Before and after, the table is."""
+        absent: Exception = JobNotFound(f"there is no job with the id {checked_id(id)}")
+        try:
+            async with asyncio.timeout(READ_TIMEOUT):
+                record = await history.read(await self.temporal(), id)
+        except (RPCError, RuntimeError, TimeoutError) as error:
+            if is_transient(error):
+                absent = error
+            elif not is_not_found(error):
+                raise
+        else:
+            if not record.unreadable:
+                return record
+            row = await self.row(id)  # a worker that can read the outcome may have archived it
+            return _archived(row) if row and row["state"] == record.status.state else record
+        if not (row := await self.row(id)):
+            raise absent
+        record = _archived(row)
+        if record.status.state.is_final:
+            return record
+        problem = (
+            await history.lack_of_workers(await self.temporal(), row["task_queue"])
+            if isinstance(absent, JobNotFound)
+            else "Temporal is away"
+        )
+        return replace(record, status=replace(record.status, problem=problem))
+
+    async def row(self, id: str) -> Row | None:
+        rows = await self.table.query("get", id=id) if self.has_table else []
+        return rows[0] if rows else None
+
+    async def resume(self, id: str, bookmark: str, offer: Resumption, *, is_repeat: bool) -> None:
+        signal = messages.RESUME + checked_id(bookmark, "a bookmark's name")
+        handle = (await self.temporal()).get_workflow_handle(checked_id(id))
+        try:
+            await handle.signal(signal, messages.pack(offer))
+            return
+        except RPCError as error:
+            if not is_not_found(error):
+                raise
+        state = (await self.record(id)).status.state
+        if not state.is_final:
+            raise Transient(f"the job {id} has not left the outbox yet")
+        # The reply to our own first try may have been lost, and that try finished the job.
+        if not (is_repeat and await history.was_signalled(handle, signal)):
+            raise JobConflict(f"the job {id} can't be resumed: it has already {state.lower()}")
+
+    async def cancel(self, id: str) -> None:
+        """A job that has ended is left as it is."""
+        try:
+            if await self.cancel_started(checked_id(id)):
+                return
+            away = None
+        except (RPCError, RuntimeError) as error:
+            away = error
+        if self.has_table and await self.table.query("cancel", id=id):
+            return
+        if away:
+            raise away
+        if not (await self.record(id)).status.state.is_final:
+            await self.cancel_started(id)  # it left the outbox in between
+
+    async def cancel_started(self, id: str) -> bool:
+        """False if Temporal has no such job."""
+        client = await self.temporal()
+        handle = client.get_workflow_handle(id)
+        try:
+            await handle.cancel()
+            described = await handle.describe()
+            # No worker will come to act on the request, and nothing has run that needs undoing.
+            stall = await history.stall_of(client, handle, described)
+            unknown = (
+                stall is not None and stall.type == "UnknownJob" and described.history_length < 9
+            )
+            if unknown:
+                await handle.terminate(reason="cancelled before it began")
+        except RPCError as error:
+            if not is_not_found(error):
+                raise
+            return False
+        return True
+
+    async def successor(self, id: str) -> Submission:
+        """The job that retries this one. Its id follows from ours, so asking twice starts one."""
+        record = await self.record(id)
+        status = record.status
+        check_retryable(status)
+        codec = codec_for(Lineage)
+        lineage = (
+            codec.decode(record.lineage)
+            if record.lineage
+            else Lineage(id, status.created_at.timestamp())
+        )
+        next_id, lineage = successor_of(id, lineage)
+        client = await self.temporal()
+        try:
+            first = await history.started_with(client, id)
+            input, headers = first.input, first.headers
+            lineage = replace(
+                lineage,
+                inputs=lineage.inputs | await history.filled_inputs(client, id, status.name),
+            )
+        except RPCError as error:
+            if not (is_not_found(error) and (row := await self.row(id))):
+                raise
+            input, headers = row["input"], load_context(row["trace"])[1]
+        target = Target.of(status.name)
+        return Submission(
+            target, next_id, input, 0, codec.encode(lineage), record.task_queue, headers
+        )
+
+    async def retry(self, id: str) -> JobStatus:
+        job = await self.successor(id)
+        if await self.row(id):  # its successor belongs in the archive too
+            return await self.enqueue(job)
+        await self.start(job)
+        return (await self.record(job.id)).status
+
+
+def _archived(row: Row) -> Record:
+    status = status_of(row)
+    is_lost = status.state is JobState.SUCCEEDED and row["result"] is None
+    unreadable = (
+        messages.unreadable(f"the job {status.id} succeeded, but its result") if is_lost else None
+    )
+    return Record(status, row["task_queue"], row["result"], row["lineage"], unreadable)
+
+
+def check_retryable(status: JobStatus) -> None:
+    if status.state not in (JobState.FAILED, JobState.CANCELLED):
+        raise JobConflict(
+            f"the job {status.id} is {status.state}; only a failed or cancelled one is retried"
+        )
+
+
+def successor_of(id: str, lineage: Lineage) -> tuple[str, Lineage]:
+    if time.time() - lineage.began > (kept := settings.current().postgres.receipt_retention):
+        raise JobConflict(
+            f"the job {id} began over {spell(kept)} ago, and its receipts may be gone"
+        )
+    lineage = replace(lineage, retries=lineage.retries + 1, attempt=1)
+    return f"{lineage.root[:240]}-retry-{lineage.retries}", lineage
+
+
+def is_not_found(error: BaseException) -> bool:
+    if not isinstance(error, RPCError):
+        return False
+    if error.status == RPCStatusCode.INVALID_ARGUMENT:  # no workflow can have such an id
+        return "WorkflowId length exceeds limit" in str(error)
+    return error.status == RPCStatusCode.NOT_FOUND and not str(error).startswith("Namespace")

@@ -1,0 +1,207 @@
+"""`Jobs`: run, resume and look after jobs."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any, Generic, Self, TypeVar, overload
+
+from psycopg import AsyncConnection
+from temporalio.client import Client
+
+from resilience._internal.codec import PLAIN
+from resilience._internal.codec.records import special_types
+from resilience._internal.durations import DurationLike, seconds
+from resilience.jobs import messages
+from resilience.jobs.client.backend import Backend, check_retryable
+from resilience.jobs.client.listing import listed
+from resilience.jobs.client.map_handle import MapHandle, retry_map
+from resilience.jobs.client.results import Outcomes
+from resilience.jobs.map.protocol import MAP, Item
+from resilience.jobs.map.uploading import SHARD_SUFFIX, numbered, start_map
+from resilience.jobs.persistence import persist
+from resilience.jobs.request import NO_INPUT, Submission, Target, checked_id, new_id, startable_id
+from resilience.jobs.status import JobState, JobStatus
+
+T = TypeVar("T")
+
+Returning = Callable[..., Coroutine[Any, Any, T]]
+Delay = DurationLike | None
+
+PARALLELISM = 16
+
+
+class Jobs:
+    """Every call is safe to repeat, and rides out a restart of the servers under the policy."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._outcomes = Outcomes(backend)
+
+    @classmethod
+    def connect(cls, client: Client | None = None, *, task_queue: str | None = None) -> Self:
+        """Connections open when first needed. With a worker's own `client`, jobs start eagerly."""
+        return cls(Backend(client, task_queue))
+
+    async def close(self) -> None:
+        self._backend.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @overload
+    async def run(
+        self, job: str | type, input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[Any]": ...
+    @overload
+    async def run(
+        self, job: Returning[T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[T]": ...
+    @overload
+    async def run(
+        self, job: Callable[..., T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[T]": ...
+    async def run(
+        self, job: Any, input: Any = NO_INPUT, *, id: str | None = None, delay: Delay = None
+    ) -> "JobHandle[Any]":
+        """Start a job, a unit or a workflow, now or after a durable `delay`.
+
+        An id starts one job. With the same input you get that job again; with another, `JobConflict`.
+        """
+        return await self._run(Submission.of(job, input, id, delay))
+
+    async def _run(self, submission: Submission) -> "JobHandle[Any]":
+        await persist("run", lambda: self._backend.start(submission))
+        return JobHandle(self, submission.id, submission.target)
+
+    async def map(
+        self,
+        job: Any,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        id: str | None = None,
+        parallelism: int = PARALLELISM,
+    ) -> MapHandle[Any]:
+        """Run a job for each of many small items, each with its own retries and outcome.
+
+        It returns once every item is stored in Temporal; if `items` raises, none runs.
+        `parallelism` is how many shards of up to 500 items run at once, over all workers.
+        """
+        target = Target.of(job)
+        return await self._map(target, numbered(target, items), id, parallelism)
+
+    async def _map(
+        self,
+        target: Target,
+        items: AsyncIterable[Item],
+        id: str | None,
+        parallelism: int = PARALLELISM,
+    ) -> MapHandle[Any]:
+        id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)
+        await start_map(self._backend, target, id, items, parallelism)
+        return MapHandle(self, id, target)
+
+    def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
+        """For a map that was started earlier. With `job`, its results are typed."""
+        return MapHandle(self, checked_id(id), None if job is None else Target.of(job))
+
+    async def enqueue(
+        self,
+        job: Any,
+        input: Any = NO_INPUT,
+        *,
+        connection: AsyncConnection[Any] | None = None,
+        id: str | None = None,
+        delay: Delay = None,
+    ) -> "JobHandle[Any]":
+        """Store a job, which runs if and only if `connection`'s transaction commits.
+
+        It needs no Temporal: a worker starts it. With no connection it is committed at once.
+        """
+        submission = Submission.of(job, input, id, delay)
+        if connection is None:
+            await persist("enqueue", lambda: self._backend.enqueue(submission))
+        else:
+            await self._backend.enqueue(submission, connection)
+        return JobHandle(self, submission.id, submission.target, enqueued=True)
+
+    async def resume(
+        self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
+    ) -> None:
+        """Give a workflow's bookmark its payload, now or after a durable `delay`."""
+        json = messages.encode(PLAIN.encode, payload, "the payload", messages.LARGEST_PAYLOAD)
+        wait = seconds(delay or 0)
+        classes = tuple(special_types(payload))
+        offer = messages.Resumption(json, time.time() + wait, wait > 0, classes)
+        tries = itertools.count()
+        await persist(
+            "resume", lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
+        )
+
+    async def status(self, id: str) -> JobStatus:
+        """Where a job is. Raises `SetupError` if it has ended, and this client can't decode how."""
+        return (await persist("status", lambda: self._backend.record(id))).readable_status()
+
+    async def cancel(self, id: str) -> None:
+        """Ask a job to stop. One that has ended, or ends first, is left as it is."""
+        await persist("cancel", lambda: self._backend.cancel(id))
+
+    async def retry(self, id: str) -> "JobHandle[Any]":
+        """Start a linked job where a failed or cancelled one stopped. Committed work is not redone."""
+        if (status := await self.status(id)).name == MAP:
+            check_retryable(status)
+            return self.handle(await retry_map(self._backend, id))
+        successor = await persist("retry", lambda: self._backend.retry(id))
+        return self.handle(successor.id)
+
+    def list(
+        self,
+        *,
+        name: str | None = None,
+        state: JobState | str | None = None,
+        limit: int | None = 100,
+    ) -> AsyncIterator[JobStatus]:
+        """This task queue's jobs, newest first, with no results or details."""
+        return listed(self._backend, name, JobState(state.upper()) if state else None, limit)
+
+    def handle(self, id: str, job: Any = None) -> "JobHandle[Any]":
+        """For a job that was started earlier. With `job`, its result is typed."""
+        return JobHandle(self, checked_id(id), None if job is None else Target.of(job))
+
+
+class JobHandle(Generic[T]):
+    def __init__(
+        self, jobs: Jobs, id: str, target: Target | None, *, enqueued: bool = False
+    ) -> None:
+        self.id = id
+        self._enqueued = enqueued
+        self._jobs = jobs
+        self._target = target
+
+    async def result(self, timeout: Delay = None) -> T:
+        """Wait for the job, and return its result or raise `JobFailed`. A timeout leaves it running."""
+        target = self._target
+        async with asyncio.timeout(None if timeout is None else seconds(timeout)):
+            json = await self._jobs._outcomes.wait(
+                self.id, target.name if target else None, enqueued=self._enqueued
+            )
+        result: T = messages.read_result(target.result if target else PLAIN, json, self.id)
+        return result
+
+    async def status(self) -> JobStatus:
+        return await self._jobs.status(self.id)
+
+    async def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
+        await self._jobs.resume(self.id, bookmark, payload, delay=delay)
+
+    async def cancel(self) -> None:
+        await self._jobs.cancel(self.id)
+
+    async def retry(self) -> "JobHandle[T]":
+        return JobHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
+
+    def __repr__(self) -> str:
+        return f"JobHandle({self.id!r})"

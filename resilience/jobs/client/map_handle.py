@@ -1,0 +1,104 @@
+"""What `map` returns."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from temporalio.common import RawValue
+
+from resilience._internal.codec import PLAIN
+from resilience._internal.durations import DurationLike
+from resilience.errors import JobFailed, JobNotFound, JobStalled
+from resilience.jobs import history, messages
+from resilience.jobs.client.backend import Backend, successor_of
+from resilience.jobs.map.protocol import Manifest
+from resilience.jobs.map.shards import reports, unfinished
+from resilience.jobs.map.uploading import manifest_of, start_map
+from resilience.jobs.persistence import persist
+from resilience.jobs.request import Target
+from resilience.jobs.status import Failure, MapProgress
+from resilience.temporal.starting import with_headers
+
+if TYPE_CHECKING:
+    from resilience.jobs.client.jobs import Jobs
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    index: int
+    """The item's place in what was given to `map`."""
+    result: T | None = None
+    error: Failure | None = None
+
+
+class MapHandle(Generic[T]):
+    def __init__(self, jobs: "Jobs", id: str, target: Target | None) -> None:
+        self.id = id
+        self._jobs = jobs
+        self._target = target
+
+    async def progress(self) -> MapProgress:
+        """It lags by a second or so while the map runs."""
+
+        async def read() -> RawValue | None:
+            described = await (await backend.temporal()).get_workflow_handle(self.id).describe()
+            return await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue)
+
+        backend = self._jobs._backend
+        packed = await persist("status", read)
+        return (
+            history.read_progress(packed)
+            if packed
+            else MapProgress((await _manifest(backend, self.id)).total)
+        )
+
+    async def wait(self, timeout: DurationLike | None = None) -> MapProgress:
+        """Until every item has its outcome, or the map is cancelled. Failed items raise nothing."""
+        try:
+            await self._jobs.handle(self.id).result(timeout)
+        except JobFailed as failure:
+            if isinstance(failure, JobStalled):
+                raise
+        return await self.progress()
+
+    async def outcomes(self) -> AsyncIterator[Outcome[T]]:
+        """Each item's, in no fixed order, as they come. Those of an ended map can be read again."""
+        backend = self._jobs._backend
+        codec = self._target.result if self._target else PLAIN
+        async for report in reports(await backend.temporal(), await _manifest(backend, self.id)):
+            for index, result in report.results.items():
+                yield Outcome(index, messages.read_result(codec, result, f"{self.id}[{index}]"))
+            for index, failure in report.failures.items():
+                yield Outcome(index, error=failure)
+
+    def results(self) -> AsyncIterator[Outcome[T]]:
+        return (outcome async for outcome in self.outcomes() if outcome.error is None)
+
+    def failures(self) -> AsyncIterator[Outcome[T]]:
+        return (outcome async for outcome in self.outcomes() if outcome.error is not None)
+
+    async def cancel(self) -> None:
+        await self._jobs.cancel(self.id)
+
+    async def retry(self) -> "MapHandle[T]":
+        """A linked map of the items that failed or never ran. They keep their indexes."""
+        return MapHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
+
+
+async def retry_map(backend: Backend, id: str) -> str:
+    manifest = await _manifest(backend, id)
+    next_id, lineage = successor_of(id, manifest.lineage)
+    client = await backend.temporal()
+    first = await history.started_with(client, id)
+    its_own = Backend(with_headers(client, first.headers), first.task_queue)
+    items = unfinished(client, manifest)
+    await start_map(its_own, Target.of(manifest.job), next_id, items, manifest.parallelism, lineage)
+    return next_id
+
+
+async def _manifest(backend: Backend, id: str) -> Manifest:
+    if manifest := await persist("status", lambda: manifest_of(backend, id)):
+        return manifest
+    raise JobNotFound(f"there is no map with the id {id}")

@@ -1,0 +1,219 @@
+"""`SyncJobs`: `Jobs` for Django, Flask and scripts, run on an event loop in a thread of its own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, Self, TypeVar, overload
+
+from psycopg import Connection
+
+from resilience._internal.sync_bridge import run_blocking
+from resilience.jobs.client.iterators import ReadAhead, Relay
+from resilience.jobs.client.jobs import PARALLELISM, Delay, JobHandle, Jobs, Returning
+from resilience.jobs.client.map_handle import MapHandle, Outcome
+from resilience.jobs.map.uploading import refuse_scalars
+from resilience.jobs.request import NO_INPUT, Submission
+from resilience.jobs.status import JobState, JobStatus, MapProgress
+
+T = TypeVar("T")
+
+
+class SyncJobs:
+    """The sync twin of `Jobs`. Threads can share one, and it can be made before a server forks."""
+
+    def __init__(self, task_queue: str | None = None) -> None:
+        self._task_queue = task_queue
+        self._pid: int | None = None
+        self._mutex = threading.Lock()
+
+    @classmethod
+    def connect(cls, *, task_queue: str | None = None) -> Self:
+        return cls(task_queue)
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._call(Jobs.close)
+            self._pid = None
+            self._loop.call_soon_threadsafe(self._stop.set)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @overload
+    def run(
+        self, job: str | type, input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "SyncJobHandle[Any]": ...
+    @overload
+    def run(
+        self, job: Returning[T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def run(
+        self, job: Callable[..., T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+    ) -> "SyncJobHandle[T]": ...
+    def run(
+        self, job: Any, input: Any = NO_INPUT, *, id: str | None = None, delay: Delay = None
+    ) -> "SyncJobHandle[Any]":
+        return SyncJobHandle(
+            self, self._call(lambda jobs: jobs.run(job, input, id=id, delay=delay))
+        )
+
+    def map(
+        self,
+        job: Any,
+        items: Iterable[Any],
+        *,
+        id: str | None = None,
+        parallelism: int = PARALLELISM,
+    ) -> "SyncMapHandle[Any]":
+        """`items` is read in the caller's thread, where a Django query set expects to be."""
+        refuse_scalars(items)
+        relay = Relay(items)
+        return SyncMapHandle(
+            self,
+            self._call(
+                lambda jobs: jobs.map(job, relay, id=id, parallelism=parallelism), relay.serve
+            ),
+        )
+
+    def map_handle(self, id: str, job: Any = None) -> "SyncMapHandle[Any]":
+        return SyncMapHandle(self, self._started().map_handle(id, job))
+
+    def enqueue(
+        self,
+        job: Any,
+        input: Any = NO_INPUT,
+        *,
+        connection: Connection[Any] | None = None,
+        id: str | None = None,
+        delay: Delay = None,
+    ) -> "SyncJobHandle[Any]":
+        if connection is None:
+            return SyncJobHandle(
+                self, self._call(lambda jobs: jobs.enqueue(job, input, id=id, delay=delay))
+            )
+        submission = Submission.of(job, input, id, delay)
+        run_blocking(
+            self._started()._backend.enqueue(submission, connection)
+        )  # in the caller's thread
+        return SyncJobHandle(
+            self, JobHandle(self._jobs, submission.id, submission.target, enqueued=True)
+        )
+
+    def resume(self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
+        self._call(lambda jobs: jobs.resume(id, bookmark, payload, delay=delay))
+
+    def status(self, id: str) -> JobStatus:
+        return self._call(lambda jobs: jobs.status(id))
+
+    def cancel(self, id: str) -> None:
+        self._call(lambda jobs: jobs.cancel(id))
+
+    def retry(self, id: str) -> "SyncJobHandle[Any]":
+        return SyncJobHandle(self, self._call(lambda jobs: jobs.retry(id)))
+
+    def list(
+        self,
+        *,
+        name: str | None = None,
+        state: JobState | str | None = None,
+        limit: int | None = 100,
+    ) -> Iterator[JobStatus]:
+        return self._iterate(self._started().list(name=name, state=state, limit=limit))
+
+    def handle(self, id: str, job: Any = None) -> "SyncJobHandle[Any]":
+        return SyncJobHandle(self, self._started().handle(id, job))
+
+    def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        ahead = ReadAhead(items)
+        try:
+            while batch := self._call(lambda _: ahead.take()):
+                yield from batch
+        finally:
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(ahead.stop)
+
+    def _call(
+        self,
+        function: Callable[[Jobs], Awaitable[T]],
+        meanwhile: Callable[[Future[T]], None] = lambda _: None,
+    ) -> T:
+        async def call() -> T:
+            return await function(jobs)
+
+        jobs = self._started()
+        future = asyncio.run_coroutine_threadsafe(call(), self._loop)
+        try:
+            meanwhile(future)
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def _started(self) -> Jobs:
+        with self._mutex:
+            if self._pid != os.getpid():
+                self._jobs = Jobs.connect(task_queue=self._task_queue)
+                self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
+                threading.Thread(target=_serve, args=(self._loop, self._stop), daemon=True).start()
+                self._pid = os.getpid()
+            return self._jobs
+
+
+def _serve(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(stop.wait())
+
+
+class SyncJobHandle(Generic[T]):
+    def __init__(self, jobs: SyncJobs, handle: JobHandle[T]) -> None:
+        self.id = handle.id
+        self._jobs = jobs
+        self._handle = handle
+
+    def result(self, timeout: Delay = None) -> T:
+        return self._jobs._call(lambda _: self._handle.result(timeout))
+
+    def status(self) -> JobStatus:
+        return self._jobs.status(self.id)
+
+    def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
+        self._jobs.resume(self.id, bookmark, payload, delay=delay)
+
+    def cancel(self) -> None:
+        self._jobs.cancel(self.id)
+
+    def retry(self) -> "SyncJobHandle[T]":
+        return SyncJobHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))
+
+
+class SyncMapHandle(Generic[T]):
+    def __init__(self, jobs: SyncJobs, handle: MapHandle[T]) -> None:
+        self.id = handle.id
+        self._jobs = jobs
+        self._handle = handle
+
+    def progress(self) -> MapProgress:
+        return self._jobs._call(lambda _: self._handle.progress())
+
+    def wait(self, timeout: Delay = None) -> MapProgress:
+        return self._jobs._call(lambda _: self._handle.wait(timeout))
+
+    def outcomes(self) -> Iterator[Outcome[T]]:
+        return self._jobs._iterate(self._handle.outcomes())
+
+    def results(self) -> Iterator[Outcome[T]]:
+        return self._jobs._iterate(self._handle.results())
+
+    def failures(self) -> Iterator[Outcome[T]]:
+        return self._jobs._iterate(self._handle.failures())
+
+    def cancel(self) -> None:
+        self._jobs.cancel(self.id)
+
+    def retry(self) -> "SyncMapHandle[T]":
+        return SyncMapHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))

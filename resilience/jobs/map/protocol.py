@@ -1,0 +1,116 @@
+"""What a map stores in Temporal. As in `wire`, fields are only ever added."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from resilience.jobs.messages import Lineage
+from resilience.jobs.status import Failure
+
+MAP = "resilience.map"
+SHARD = "resilience.shard"
+BATCH = "resilience.batch"
+WAKE = "resilience.wake"
+DISMISS = "resilience.dismiss"
+GO = "resilience.go"
+REPORT = "resilience.report"
+TALLY = "resilience.tally"
+STATE_MEMO = "resilience.map"
+
+MOST_ITEMS = 500
+"""In a shard. With `LARGEST_RESULT`, this keeps its history within Temporal's 50 MB."""
+LARGEST_RESULT = 2**16
+_REFUSED = '{"resilience.refused":'
+
+Item = tuple[int, str]
+"""Its index, and its input as JSON."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    job: str
+    lineage: Lineage
+    prefix: str
+    """Of its shards' ids."""
+    shards: int
+    total: int
+    digest: str
+    parallelism: int
+
+
+@dataclass(frozen=True)
+class Go:
+    map_id: str
+    number: int
+    job: str
+    lineage: Lineage
+
+
+@dataclass(frozen=True)
+class Batch:
+    go: Go
+    done: list[int] = field(default_factory=list)
+    one_by_one: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    results: dict[int, str] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    all_begun: bool = False
+    """Only slow and retrying items are left, so another shard can begin."""
+    alone: int | None = None
+    """The item that is about to run by itself, and is to blame if the worker dies."""
+    inputs: dict[int, str] = field(default_factory=dict)
+    """Items with their generated defaults filled in, stored before they run."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How one shard stands."""
+
+    number: int
+    succeeded: int = 0
+    failed: int = 0
+    all_begun: bool = False
+    ended: bool = False
+
+
+@dataclass
+class MapState:
+    woken: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    active: dict[int, Tally] = field(default_factory=dict)
+    cancelled: bool = False
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Some of a map's shards, to wake or to dismiss."""
+
+    map_id: str
+    manifest: Manifest
+    numbers: list[int]
+    woken: bool
+
+
+def join(items: Iterable[Item]) -> str:
+    """A JSON array with an item on each line, which can be split again without parsing it."""
+    lines = (f"[{index},{text}]".replace("\n", " ") for index, text in items)
+    return "[" + ",\n".join(lines) + "]"
+
+
+def split(shard: str) -> Iterator[Item]:
+    for line in shard[1:-1].split(",\n"):
+        index, _, text = line[1:-1].partition(",")
+        yield int(index), text
+
+
+def refused(reason: str) -> str:
+    """Stands in for an item that could not be sent, so that it fails alone."""
+    return _REFUSED + json.dumps(reason) + "}"
+
+
+def refusal_in(text: str) -> str | None:
+    return str(json.loads(text[len(_REFUSED) : -1])) if text.startswith(_REFUSED) else None

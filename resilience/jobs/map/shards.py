@@ -1,0 +1,184 @@
+"""Waking, dismissing and reading a map's shards."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.common import RawValue, WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from resilience._internal.codec import codec_for
+from resilience.errors import JobNotFound
+from resilience.jobs import history, messages
+from resilience.jobs.client.backend import is_not_found
+from resilience.jobs.map import protocol
+from resilience.jobs.map.protocol import Go, Item, Manifest, Report, Shards, Tally
+from resilience.jobs.workflows.map import STRAGGLERS
+from resilience.policy.faults import is_transient
+
+ASLEEP_FOR = 90 * 86400.0
+"""A workflow whose start is put off costs no worker any memory. This also limits a map's length."""
+
+
+def shard_id(prefix: str, number: int) -> str:
+    return f"{prefix}/{number}"
+
+
+@activity.defn(name=protocol.WAKE)
+async def wake(packed: RawValue) -> RawValue:
+    """Returns the tallies of any that have ended. Only signal-with-start cuts a delay short."""
+    shards = messages.unpack(Shards, packed)
+    manifest = shards.manifest
+
+    async def one(number: int) -> bool:
+        try:
+            await activity.client().start_workflow(
+                protocol.SHARD,
+                messages.raw("[]"),
+                id=shard_id(manifest.prefix, number),
+                task_queue=activity.info().task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                start_signal=protocol.GO,
+                start_signal_args=[
+                    messages.pack(Go(shards.map_id, number, manifest.job, manifest.lineage))
+                ],
+            )
+        except WorkflowAlreadyStartedError:
+            return False
+        return True
+
+    alive = await asyncio.gather(*map(one, shards.numbers))
+    ended = [number for number, is_alive in zip(shards.numbers, alive, strict=True) if not is_alive]
+    return await _tallies(manifest.prefix, ended)
+
+
+@activity.defn(name=protocol.DISMISS)
+async def dismiss(packed: RawValue) -> RawValue:
+    """Returns the tallies of those that were woken, and have ended."""
+    shards = messages.unpack(Shards, packed)
+    prefix = shards.manifest.prefix
+    ended = await stop(activity.client(), prefix, shards.numbers, gently=shards.woken)
+    return await _tallies(prefix, ended if shards.woken else [])
+
+
+async def _tallies(prefix: str, numbers: list[int]) -> RawValue:
+    """From their histories: a shard's own word may have come while the map could not hear it."""
+    tallies = []
+    for number in numbers:
+        succeeded = failed = 0
+        with suppress(JobNotFound):
+            async for report in reports_of(activity.client(), shard_id(prefix, number)):
+                succeeded, failed = succeeded + len(report.results), failed + len(report.failures)
+        tallies.append(Tally(number, succeeded, failed, ended=True))
+    return messages.raw(codec_for(list[Tally]).encode(tallies))
+
+
+async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:
+    """One that is asleep has nothing to clean up, and is terminated without troubling a worker."""
+    ended = []
+    for number in numbers:
+        handle = client.get_workflow_handle(shard_id(prefix, number))
+        try:
+            if not gently:
+                await handle.terminate(reason="its map will not run it")
+            elif (await handle.describe()).close_time is None:
+                await handle.cancel()
+                continue
+        except RPCError as error:
+            if not is_not_found(error):
+                raise
+        ended.append(number)
+    return ended
+
+
+async def reports_of(client: Client, id: str) -> AsyncIterator[Report]:
+    """Each item's first outcome. After a fault the history is read again from its start."""
+    seen: set[int] = set()
+    while True:
+        try:
+            async for report in _stored_reports(client, id, follow=True):
+                results = {i: result for i, result in report.results.items() if i not in seen}
+                failures = {i: failure for i, failure in report.failures.items() if i not in seen}
+                seen.update(results, failures)
+                yield Report(results, failures)
+            return
+        except RPCError as error:
+            if is_not_found(error):
+                raise JobNotFound(f"Temporal no longer retains the shard {id}") from None
+            if not is_transient(error):
+                raise
+            await asyncio.sleep(0.5)
+
+
+async def filled_inputs(client: Client, id: str) -> dict[int, str]:
+    """The first `Report.inputs` that a running shard has stored for each item."""
+    inputs: dict[int, str] = {}
+    async for report in _stored_reports(client, id, follow=False):
+        inputs = report.inputs | inputs
+    return inputs
+
+
+async def _stored_reports(client: Client, id: str, *, follow: bool) -> AsyncIterator[Report]:
+    """A report is in a signal, in a batch's result or in the shard's own."""
+    shards, batches = history.converter_for(client, id), {}
+    async for event in client.get_workflow_handle(id).fetch_history_events(wait_new_event=follow):
+        signal = event.workflow_execution_signaled_event_attributes
+        completed = event.activity_task_completed_event_attributes
+        converter, payloads = (
+            shards,
+            event.workflow_execution_completed_event_attributes.result.payloads,
+        )
+        if event.activity_task_scheduled_event_attributes.activity_type.name == protocol.BATCH:
+            batches[event.event_id] = history.activity_of(protocol.SHARD, event)
+        elif batch := batches.get(completed.scheduled_event_id):  # not an interceptor's activity
+            converter, payloads = (
+                history.converter_for(client, id, batch),
+                completed.result.payloads,
+            )
+        elif signal.signal_name == protocol.REPORT:
+            payloads = signal.input.payloads
+        for text in await history.texts(converter, payloads):
+            yield codec_for(Report).decode(text)
+
+
+async def reports(client: Client, manifest: Manifest) -> AsyncIterator[Report]:
+    """As they come, from every shard that can be running, until the last has ended."""
+    numbers = iter(range(manifest.shards))
+    queue = asyncio.Queue[Report | Exception | None](8)
+
+    async def follow() -> None:
+        try:
+            for number in numbers:
+                async for report in reports_of(client, shard_id(manifest.prefix, number)):
+                    await queue.put(report)
+            await queue.put(None)
+        except Exception as error:
+            await queue.put(error)
+
+    at_once = min(STRAGGLERS * manifest.parallelism, manifest.shards)
+    followers = [asyncio.create_task(follow()) for _ in range(at_once)]
+    try:
+        while at_once:
+            if isinstance(news := await queue.get(), Exception):
+                raise news
+            if news is None:
+                at_once -= 1
+            else:
+                yield news
+    finally:
+        for follower in followers:
+            follower.cancel()
+
+
+async def unfinished(client: Client, manifest: Manifest) -> AsyncIterator[Item]:
+    """The items of an ended map that did not succeed."""
+    for number in range(manifest.shards):
+        id = shard_id(manifest.prefix, number)
+        succeeded = {index async for report in reports_of(client, id) for index in report.results}
+        items = (await history.started_with(client, id)).input
+        for item in protocol.split(items or "[]"):
+            if item[0] not in succeeded:
+                yield item

@@ -1,0 +1,186 @@
+"""Starts a map. Nothing runs until every item is stored."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any
+
+from temporalio.service import RPCError
+
+from resilience._internal.codec import codec_for
+from resilience.errors import InvalidInput, JobConflict
+from resilience.jobs import history, messages
+from resilience.jobs.client.backend import Backend, is_not_found
+from resilience.jobs.map import protocol
+from resilience.jobs.map.protocol import Item, Manifest
+from resilience.jobs.map.shards import ASLEEP_FOR, shard_id, stop
+from resilience.jobs.messages import Lineage
+from resilience.jobs.persistence import persist
+from resilience.jobs.request import Submission, Target
+
+FEWEST_ITEMS = 8
+LARGEST_SHARD = 500_000
+"""In bytes, unless one item is larger. Temporal warns of a payload above 512 KiB."""
+AT_ONCE = 8
+SHARD_SUFFIX = 20
+"""The most bytes that a shard's id adds to its map's."""
+
+
+async def numbered(
+    target: Target, items: Iterable[Any] | AsyncIterable[Any]
+) -> AsyncIterator[Item]:
+    """Each item as JSON. One that would not arrive as it is fails alone, with the reason."""
+
+    def encode(item: object) -> str:
+        try:
+            return messages.encode(
+                target.input.encode_as_given, item, f"the input of {target.name}"
+            )
+        except InvalidInput as error:
+            return protocol.refused(str(error))
+        except Exception as error:  # a user's validator
+            return protocol.refused(f"the input of {target.name} raised {type(error).__name__}")
+
+    refuse_scalars(items)
+    index = 0
+    async for item in items if isinstance(items, AsyncIterable) else each(items):
+        yield index, encode(item)
+        index += 1
+
+
+def refuse_scalars(items: object) -> None:
+    if isinstance(items, str | bytes | dict):
+        raise TypeError(f"items should be a list or an iterator, not a {type(items).__name__}")
+
+
+async def each(items: Iterable[Any]) -> AsyncIterator[Any]:
+    for item in items:
+        yield item
+
+
+async def start_map(
+    backend: Backend,
+    target: Target,
+    id: str,
+    items: AsyncIterable[Item],
+    parallelism: int,
+    lineage: Lineage | None = None,
+) -> None:
+    if not 1 <= parallelism <= 200:
+        raise InvalidInput("parallelism should be from 1 to 200")
+    existing = await persist("run", lambda: manifest_of(backend, id))
+    prefix, digest, count, total = f"{id}/{uuid.uuid4().hex[:8]}", blake2b(digest_size=16), 0, 0
+    uploads: list[asyncio.Task[None]] = []
+    values = _ValueDigest(target)
+    try:
+        async for shard in _shards(items):
+            text = protocol.join(shard)
+            digest.update(text.encode())
+            if existing is None:
+                stored = Submission(
+                    Target.of(protocol.SHARD), shard_id(prefix, count), text, ASLEEP_FOR
+                )
+                uploads.append(asyncio.create_task(_start(backend, stored)))
+                if len(uploads) >= AT_ONCE:
+                    await uploads.pop(0)
+            else:
+                values.add(shard)
+            count, total = count + 1, total + len(shard)
+        await asyncio.gather(*uploads)
+    except Exception:
+        await asyncio.gather(*uploads, return_exceptions=True)
+        await _take_back(backend, prefix, 0 if existing else count)
+        raise
+    lineage = lineage or Lineage(id, time.time())
+    ours = Manifest(target.name, lineage, prefix, count, total, digest.hexdigest(), parallelism)
+    submission = Submission(Target.of(protocol.MAP), id, messages.text(messages.pack(ours)))
+    if existing is None:
+        try:
+            return await _start(backend, submission)
+        except JobConflict:  # somebody used the id while we stored our items
+            await values.add_stored(backend, ours)
+            await _take_back(backend, prefix, count)
+    return await persist("run", lambda: _check_same(backend, submission, ours, values))
+
+
+class _ValueDigest:
+    """A digest of items that is the same for equal values, however their JSON is spelled."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.hash = blake2b(digest_size=16)
+
+    def add(self, items: Iterable[Item]) -> None:
+        for index, text in items:
+            self.hash.update(f"{index} {self.target.identity(text)}\n".encode())
+
+    async def add_stored(self, backend: Backend, manifest: Manifest) -> None:
+        for number in range(manifest.shards):
+            id = shard_id(manifest.prefix, number)
+            shard = await history.started_with(await backend.temporal(), id)
+            self.add(protocol.split(shard.input or "[]"))
+
+
+async def _check_same(
+    backend: Backend, submission: Submission, ours: Manifest, values: _ValueDigest
+) -> None:
+    """Raise unless the map that already has our id is this one."""
+    id = submission.id
+    start = await history.started_with(await backend.temporal(), id)
+    theirs = _manifest_in(start, id)
+    await backend.check_same_queue(submission, start.task_queue)
+    if (theirs.job, theirs.total) == (ours.job, ours.total):
+        if theirs.digest == ours.digest:
+            return
+        stored = _ValueDigest(values.target)
+        await stored.add_stored(backend, theirs)
+        if stored.hash.digest() == values.hash.digest():
+            return
+    raise JobConflict(f"the id {id} belongs to a map of another job or of other items")
+
+
+async def manifest_of(backend: Backend, id: str) -> Manifest | None:
+    try:
+        return _manifest_in(await history.started_with(await backend.temporal(), id), id)
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        return None
+
+
+def _manifest_in(start: history.Start, id: str) -> Manifest:
+    if start.name != protocol.MAP or start.input is None:
+        raise JobConflict(f"the id {id} belongs to a job that is not a map")
+    manifest: Manifest = codec_for(Manifest).decode(start.input)
+    return manifest
+
+
+async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
+    """The first are small, so that a short map spreads over the workers too."""
+    shard: list[Item] = []
+    size = sent = 0
+    async for index, text in items:
+        if (length := len(text) if text.isascii() else len(text.encode())) > messages.LARGEST_JSON:
+            text = protocol.refused(
+                f"the input is {length:,} bytes, and the limit is {messages.LARGEST_JSON:,}"
+            )
+        most = min(max(sent // 2, FEWEST_ITEMS), protocol.MOST_ITEMS)
+        if shard and (size + length > LARGEST_SHARD or len(shard) == most):
+            yield shard
+            shard, size, sent = [], 0, sent + len(shard)
+        shard.append((index, text))
+        size += length
+    if shard:
+        yield shard
+
+
+async def _start(backend: Backend, submission: Submission) -> None:
+    await persist("run", lambda: backend.start(submission))
+
+
+async def _take_back(backend: Backend, prefix: str, count: int) -> None:
+    with suppress(RPCError, RuntimeError):  # otherwise they end by themselves, having run nothing
+        await stop(await backend.temporal(), prefix, range(count), gently=False)

@@ -1,0 +1,187 @@
+"""What our workflows store in Temporal. Running jobs hold these, so fields are only ever added.
+
+Everything travels as raw JSON, so it is the same under any payload converter.
+"""
+
+from base64 import urlsafe_b64encode
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+from pydantic_core import from_json
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+
+from resilience._internal.codec import Codec, codec_for
+from resilience.errors import InvalidInput, UnreadablePayload
+from resilience.telemetry.redaction import describe_refusal
+
+T = TypeVar("T")
+
+LARGEST_JSON = 2**20
+"""Of an input or a result. Temporal's own limit is twice this, and going over it wedges a job."""
+
+LARGEST_PAYLOAD = 2**19
+"""Of what a bookmark is resumed with."""
+
+BEGIN = "resilience.begin"
+STEP = "resilience.step"
+SCHEDULED_WORKFLOW = "resilience.schedule"
+"""Stands between a schedule and a user's own workflow."""
+RESUME = "resilience.resume."
+LINEAGE_MEMO = "resilience.lineage"
+BOOKMARKS_MEMO = "resilience.bookmarks"
+PROGRESS_MEMO = "resilience.progress"
+_KIND = "resilience"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a job inherits from the one that it retries or continues."""
+
+    root: str
+    began: float
+    retries: int = 0
+    done: tuple[str, ...] = ()
+    """The steps that have succeeded."""
+    attempt: int = 1
+    """Of the first step that has not."""
+    schedule: str | None = None
+    scheduled_at: datetime | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    """By step: the input with its generated defaults filled in, so that every attempt shares them."""
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    job: str
+    timeout: float
+    most_crashes: int
+    stops_unit: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is left to do, as the worker that began the job saw it."""
+
+    steps: list[Step] = field(default_factory=list)
+    is_unit: bool = False
+    retry_in: float | None = None
+    """Set if attempt 1 was made on the spot, and failed."""
+    workflow: str | None = None
+    """A user's workflow to run, in place of steps."""
+    superseded: bool = False
+    """A later firing of the schedule is due, and will do this one's work."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """To add to `Lineage.inputs`."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """For an attempt at one step, or with no step, for the plan."""
+
+    name: str
+    lineage: Lineage
+    step: Step | None = None
+    attempt: int = 1
+    elapsed: float = 0
+    may_run: bool = False
+    largest_result: int = LARGEST_JSON
+
+
+@dataclass(frozen=True)
+class Resumption:
+    payload: str
+    at: float
+    delayed: bool
+    classes: tuple[str, ...] = ()
+    """The names of the payload's types that JSON does not have, its own first."""
+
+
+def raw(json: str) -> RawValue:
+    return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=json.encode()))
+
+
+def text(value: RawValue | None) -> str:
+    return (value.payload.data.decode(errors="replace") if value else "") or "null"
+
+
+def optional_text(value: RawValue) -> str | None:
+    """None if no input was given, which is not the same as None given as the input."""
+    is_null = value.payload.metadata.get("encoding") == b"binary/null"
+    return text(value) if value.payload.data or is_null else None
+
+
+def json_of(value: RawValue | None, what: str) -> str:
+    """A payload that any converter may have written, as JSON."""
+    encoding = value.payload.metadata.get("encoding", b"") if value else b"binary/null"
+    if value and encoding == b"binary/plain":
+        return f'"{urlsafe_b64encode(value.payload.data).decode()}"'
+    if not (encoding.startswith(b"json/") or encoding == b"binary/null"):
+        raise unreadable(what)
+    return text(value)
+
+
+def unreadable(what: str) -> UnreadablePayload:
+    return UnreadablePayload(
+        f"{what} is encoded in a way that this client can't decode; "
+        "give Jobs.connect a Temporal client with the worker's codec and converter"
+    )
+
+
+def pack(message: object) -> RawValue:
+    metadata = {"encoding": b"json/plain", _KIND: type(message).__name__.encode()}
+    data = codec_for(type(message)).adapter.dump_json(message, exclude_defaults=True)
+    return RawValue(Payload(metadata=metadata, data=data))
+
+
+def is_packed(value: RawValue) -> bool:
+    """Whether it is one of our messages, and not a user's value."""
+    return _KIND in value.payload.metadata
+
+
+def unpack(kind: type[T], value: RawValue) -> T:
+    message: T = codec_for(kind).decode(value.payload.data)
+    return message
+
+
+def encode(
+    write: Callable[[object], str], value: object, what: str, largest: int = LARGEST_JSON
+) -> str:
+    try:
+        json = write(value)
+    except ValueError as error:
+        raise InvalidInput(f"{what} can't be stored: {describe_refusal(error, value)}") from None
+    check_size(json, what, largest)
+    return json
+
+
+def decode(codec: Codec, json: str, what: str) -> Any:
+    check_size(json, what)
+    return _decode(codec, json, what)
+
+
+def read_result(codec: Codec, json: str, id: str) -> Any:
+    return _decode(codec, json, f"the job {id} succeeded, but as the type asked for its result")
+
+
+def _decode(codec: Codec, json: str, what: str) -> Any:
+    try:
+        return codec.decode(json)
+    except ValueError as error:
+        raise InvalidInput(f"{what} is not valid: {describe_refusal(error, plain(json))}") from None
+
+
+def plain(json: str) -> Any:
+    """The values in `json`, whatever their types should be. Text that is no JSON is one value."""
+    try:
+        return from_json(json)
+    except ValueError:
+        return json
+
+
+def check_size(json: str, what: str, largest: int = LARGEST_JSON) -> None:
+    if (size := len(json.encode(errors="replace"))) > largest:
+        raise InvalidInput(f"{what} is {size:,} bytes of JSON, and the limit is {largest:,}")

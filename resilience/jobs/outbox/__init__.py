@@ -1,0 +1,1 @@
+"""The table of enqueued jobs, and the relay that starts them."""

@@ -1,0 +1,147 @@
+"""Moves the table's rows along: into Temporal, to their outcome, and out when they are old.
+
+It polls. NOTIFY would make every enqueuing transaction queue for one lock at its commit, and does
+not pass through a pooler.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
+
+from temporalio.service import RPCError, RPCStatusCode
+
+from resilience import settings
+from resilience.errors import InvalidInput, JobConflict
+from resilience.jobs import history
+from resilience.jobs.client.backend import Backend, is_not_found
+from resilience.jobs.history import Record
+from resilience.jobs.outbox.table import Row, load_context
+from resilience.jobs.request import Submission, Target
+from resilience.jobs.status import Failure, JobState
+from resilience.policy.faults import is_transient
+from resilience.telemetry import log, metrics, tracing
+from resilience.telemetry.redaction import Redacted
+
+BATCH = 50
+CONNECTIONS = 2
+
+
+class Reconciler:
+    """Serves one task queue: only that queue's workers have its codec and its interceptors."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._table = backend.table
+        self._task_queue = backend.task_queue
+        self._failing: set[object] = set()
+        self._retention = settings.current().jobs.retention
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            self._repeat(self._start_some, every=0.05),
+            self._repeat(self._follow_some, every=0.25),
+            self._repeat(self._measure_lag, every=2),
+            self._repeat(self._prune_some, every=min(self._retention, 60)),
+        )
+
+    async def _start_some(self) -> bool:
+        rows = await self._table.query("claim_to_start", task_queue=self._task_queue, limit=BATCH)
+        outcomes = await asyncio.gather(*map(self._start, rows), return_exceptions=True)
+        if started := [row["id"] for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
+            await self._table.write("mark_started", ids=started)
+        _raise_any(outcomes)
+        return len(rows) == BATCH
+
+    async def _start(self, row: Row) -> bool:
+        id = row["id"]
+        if row["cancel_requested"]:
+            found = await self._backend.cancel_started(id)
+            await self._record(id, JobState.QUEUED if found else JobState.CANCELLED)
+            return False
+        delay = max((row["due_at"] - row["now"]).total_seconds(), 0)
+        trace, headers = load_context(row["trace"])
+        try:
+            target = Target.of(row["name"])
+            job = Submission(target, id, row["input"], delay, row["lineage"], headers=headers)
+            with tracing.continuing(trace):
+                # An eager start would run it on this worker's build, whichever is the current one.
+                await self._backend.start(job, eagerly=False)
+        except JobConflict as conflict:
+            log.error("outbox.conflict", job=row["name"], workflow_id=id)
+            await self._record(id, JobState.FAILED, Failure("JobConflict", str(conflict)))
+        except (InvalidInput, RPCError) as error:
+            if isinstance(error, RPCError) and error.status != RPCStatusCode.INVALID_ARGUMENT:
+                raise
+            reason = f"Temporal refused the job: {Redacted.of(error).message}"
+            log.error("outbox.refused", job=row["name"], workflow_id=id, error=reason)
+            await self._record(id, JobState.FAILED, Failure("InvalidInput", reason))
+        else:
+            return True
+        return False
+
+    async def _follow_some(self) -> bool:
+        rows = await self._table.query("claim_to_follow", task_queue=self._task_queue, limit=BATCH)
+        _raise_any(await asyncio.gather(*map(self._follow, rows), return_exceptions=True))
+        return len(rows) == BATCH
+
+    async def _follow(self, row: Row) -> None:
+        try:
+            record = await history.read(await self._backend.temporal(), row["id"], in_detail=False)
+        except RPCError as error:
+            if not is_not_found(error):
+                raise
+            forgotten = Failure("OutcomeUnknown", "Temporal forgot the job before it was archived")
+            await self._record(row["id"], JobState.FAILED, forgotten)
+        else:
+            if record.status.state != row["state"]:
+                await self._record(row["id"], record.status.state, _error_of(record), record)
+
+    async def _record(
+        self, id: str, state: JobState, error: Failure | None = None, record: Record | None = None
+    ) -> None:
+        now = datetime.now(UTC) if state.is_final else None
+        await self._table.write(
+            "record",
+            id=id,
+            state=state.value,
+            result=record and record.result,
+            error_type=error and error.type,
+            error_message=error and error.message,
+            lineage=record and record.lineage,
+            finished_at=record.status.finished_at if record else now,
+        )
+
+    async def _measure_lag(self) -> bool:
+        for row in await self._table.query("lag"):
+            metrics.outbox_lag.value = row["seconds"]
+        return False
+
+    async def _prune_some(self) -> bool:
+        return len(await self._table.query("prune", retention=self._retention, limit=1000)) == 1000
+
+    async def _repeat(self, chore: Callable[[], Awaitable[bool]], every: float) -> None:
+        """`chore` says whether there is more to do. A run of failures is logged once."""
+        while True:
+            try:
+                more = await chore()
+                self._failing.discard(chore)
+                await asyncio.sleep(0 if more else every)
+            except Exception as error:
+                if not self._failing:
+                    report = log.warning if is_transient(error) else log.error
+                    shown = Redacted.of(error)
+                    report("outbox.delayed", error_type=shown.type, error=shown.message)
+                self._failing.add(chore)
+                await asyncio.sleep(0.5)
+
+
+def _error_of(record: Record) -> Failure | None:
+    if record.unreadable and record.status.state is JobState.FAILED:
+        return Failure(type(record.unreadable).__name__, str(record.unreadable))
+    return record.status.error
+
+
+def _raise_any(outcomes: Sequence[object]) -> None:
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -1,0 +1,170 @@
+"""What a worker can run, and how a name becomes a list of steps."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from resilience import settings
+from resilience._internal.credentials import Secret
+from resilience.errors import JobError, SetupError
+from resilience.jobs import messages
+from resilience.jobs.definition import NAME, Job
+from resilience.jobs.messages import Plan, Request, Step
+from resilience.jobs.runtime.inputs import MAX_FILLED, with_generated_defaults
+from resilience.policy.values import suggest
+from resilience.postgres.connecting import configured_url
+from resilience.settings.schedule_tables import StepTable, UnitsTable, UnitTable, secret_source
+from resilience.settings.sources import dotenv_variable
+
+MOST_CRASHES = 3
+
+
+class UndeclaredSchedule(JobError):
+    """A firing of a schedule that this worker does not have."""
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """What a run needs to know about the schedule that started it."""
+
+    name: str
+    run: str
+    parameters: Mapping[str, Any]
+    is_superseded: Callable[[datetime, float], bool]
+
+
+class Catalog:
+    def __init__(self, jobs: Iterable[Job], units: UnitsTable) -> None:
+        self.jobs: dict[str, Job] = {}
+        for job in jobs:
+            if (first := self.jobs.setdefault(job.name, job)) is not job:
+                raise SetupError(
+                    f"{first.path} and {job.path} are both named {job.name}; rename one"
+                )
+        self._units = units
+        self._unit_parameters: dict[str, Any] = {}
+        self._step_parameters: dict[tuple[str, str], dict[str, Any]] = {}
+        self.schedules: dict[str, Scheduled] = {}
+        """By their ids in Temporal."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.jobs, *self._units.named]
+
+    def prepare(self) -> None:
+        """Meet at the worker's start what would otherwise fail a run."""
+        for job in self.jobs.values():
+            job.check()
+            if job.uses_postgres:
+                configured_url()
+        if self._units.enabled:
+            self._unit_parameters = resolved(self._units.parameters, ("units", "parameters"))
+        for name, unit in self._units.named.items():
+            if name in self.jobs or not NAME.fullmatch(name):
+                raise settings.current().refuse(
+                    ("units", name), "needs a plain name that no job has"
+                )
+            for id, step in steps_of(unit).items():
+                if not (self._units.enabled and unit.enabled and step.enabled):
+                    continue
+                if step.job not in self.jobs:
+                    problem = (
+                        f"names {step.job}, which is not a job; {suggest(step.job, self.jobs)}"
+                    )
+                    raise settings.current().refuse(("units", name, "steps"), problem)
+                parameters = unit.parameters | step.parameters
+                self._step_parameters[name, id] = resolved(parameters, ("units", name))
+
+    def plan(self, request: Request, input: str | None) -> Plan:
+        plan = self._plan(request)
+        inputs = {
+            step.id: filled
+            for step in plan.steps
+            if step.id not in request.lineage.inputs
+            and (filled := with_generated_defaults(self.jobs[step.job], input))
+        }
+        messages.check_size(
+            "".join(inputs.values()), "the input with each step's defaults", MAX_FILLED
+        )
+        return replace(plan, inputs=inputs) if inputs else plan
+
+    def _plan(self, request: Request) -> Plan:
+        lineage, name = request.lineage, request.name
+        if lineage.schedule:
+            schedule = self.schedules.get(lineage.schedule)
+            if schedule is None:
+                raise UndeclaredSchedule(
+                    f"no worker declares the schedule {lineage.schedule} any more, so nothing ran; "
+                    "`resilience schedules sync --prune` deletes it"
+                )
+            is_fresh = not lineage.retries and lineage.attempt == 1
+            if (
+                is_fresh
+                and lineage.scheduled_at
+                and schedule.is_superseded(lineage.scheduled_at, lineage.began)
+            ):
+                return Plan(superseded=True)
+        if name == messages.SCHEDULED_WORKFLOW:
+            return Plan(workflow=self.schedules[lineage.schedule or ""].run)
+        if name in self.jobs:
+            return Plan([self._step(name, name)])
+        steps = [
+            self._step(id, step.job, stops_unit=not step.continue_on_error)
+            for id, step in steps_of(self._units.named[name]).items()
+            if (name, id) in self._step_parameters and id not in lineage.done
+        ]
+        return Plan(steps, is_unit=True)
+
+    def _step(self, id: str, name: str, *, stops_unit: bool = True) -> Step:
+        job = self.jobs[name]
+        crashes = min(job.guard.policy().max_attempts, MOST_CRASHES)
+        return Step(id, name, job.timeout, crashes, stops_unit)
+
+    def can_run(self, request: Request) -> bool:
+        assert request.step
+        is_unit = request.name != request.step.job
+        known_step = not is_unit or (request.name, request.step.id) in self._step_parameters
+        known_schedule = not request.lineage.schedule or self.schedule_of(request) is not None
+        return request.step.job in self.jobs and known_step and known_schedule
+
+    def schedule_of(self, request: Request) -> Scheduled | None:
+        return self.schedules.get(request.lineage.schedule or "")
+
+    def parameters(self, request: Request) -> Mapping[str, Any]:
+        """`[units]`, the schedule, the unit, the step: each overrules the one before."""
+        assert request.step
+        schedule = self.schedule_of(request)
+        own = self._step_parameters.get((request.name, request.step.id))
+        shared = {} if own is None else self._unit_parameters
+        merged = {**shared, **(schedule.parameters if schedule else {}), **(own or {})}
+        return deepcopy(merged) if merged else merged
+
+
+def steps_of(unit: UnitTable) -> dict[str, StepTable]:
+    """In order, by id: the job's name, numbered if it comes again. Receipts are kept by this id."""
+    steps, seen = {}, Counter[str]()
+    for step in sorted(unit.steps, key=lambda step: step.order):
+        seen[step.job] += 1
+        steps[step.job if seen[step.job] == 1 else f"{step.job}~{seen[step.job]}"] = step
+    return steps
+
+
+def resolved(parameters: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    """With each `{ env = "NAME" }` read from this process's environment, or from `.env`."""
+
+    def resolve(value: Any) -> Any:
+        if (variable := secret_source(value)) is not None:
+            if (secret := os.environ.get(variable, dotenv_variable(variable))) is None:
+                raise settings.current().refuse(
+                    path, f"needs the variable {variable}, which is not set"
+                )
+            return Secret(secret)
+        if isinstance(value, dict):
+            return {key: resolve(item) for key, item in value.items()}
+        return [resolve(item) for item in value] if isinstance(value, list) else value
+
+    return {name: resolve(value) for name, value in parameters.items()}

@@ -1,0 +1,238 @@
+"""A map's two workflows."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RawValue, VersioningBehavior
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+from temporalio.exceptions import TimeoutError as ActivityTimeout
+
+from resilience._internal.codec import codec_for
+from resilience.jobs import messages
+from resilience.jobs.map import protocol
+from resilience.jobs.map.protocol import Batch, Go, Manifest, MapState, Report, Shards, Tally
+from resilience.jobs.runtime.catalog import MOST_CRASHES
+from resilience.jobs.status import Failure, MapProgress
+from resilience.jobs.workflows.activities import (
+    HAND_BACKS_ONLY,
+    HEARTBEAT_TIMEOUT,
+    despite_cancellation,
+    raise_cause,
+    stop_if_cancelled,
+)
+
+STRAGGLERS = 4
+"""Shards that have only slow items left may run up to this many times the parallelism."""
+LOOK_EVERY = timedelta(minutes=5)
+DISMISSED_AT_ONCE = 200
+_SLOTS = ("__dict__", "__weakref__")
+
+
+def map_workflows(versioning: VersioningBehavior) -> list[type]:
+    """The two workflows, defined anew for each worker, whose versioning they follow."""
+    return [
+        workflow.defn(name=name, sandboxed=False, versioning_behavior=versioning)(
+            type(cls.__name__, (), {k: v for k, v in vars(cls).items() if k not in _SLOTS})
+        )
+        for name, cls in ((protocol.MAP, MapWorkflow), (protocol.SHARD, ShardWorkflow))
+    ]
+
+
+class MapWorkflow:
+    """Starts a map's shards a few at a time, and adds up their progress."""
+
+    @workflow.init
+    def __init__(self, packed: RawValue) -> None:
+        self.manifest = messages.unpack(Manifest, packed)
+        saved = workflow.memo_value(protocol.STATE_MEMO, None, type_hint=RawValue)
+        self.state = messages.unpack(MapState, saved) if saved else MapState()
+        self.news = False
+        self.early: dict[int, Tally] = {}
+
+    @workflow.run
+    async def run(self, packed: RawValue) -> RawValue:
+        state, shards = self.state, self.manifest.shards
+        while True:
+            self.news = False
+            if workflow.cancellation_reason() is not None and not state.cancelled:
+                state.cancelled = True
+                await self._tell(protocol.DISMISS, list(state.active), woken=True)
+            room = DISMISSED_AT_ONCE if state.cancelled else self._room()
+            if numbers := list(range(state.woken, min(state.woken + room, shards))):
+                state.woken += len(numbers)
+                state.active |= {} if state.cancelled else {n: Tally(n) for n in numbers}
+                for number in sorted(self.early.keys() & numbers):
+                    self._count(self.early.pop(number))
+                await self._tell(
+                    protocol.DISMISS if state.cancelled else protocol.WAKE,
+                    numbers,
+                    woken=not state.cancelled,
+                )
+            progress = MapProgress(self.manifest.total, state.succeeded, state.failed)
+            workflow.upsert_memo({messages.PROGRESS_MEMO: messages.pack(progress)})
+            if state.woken == shards and not state.active:
+                return self._end(progress)
+            if workflow.cancellation_reason() is not None and not state.cancelled:
+                continue  # a new run would not know of it
+            if workflow.info().is_continue_as_new_suggested():
+                memo = {
+                    protocol.STATE_MEMO: messages.pack(state),
+                    messages.PROGRESS_MEMO: messages.pack(progress),
+                }
+                workflow.continue_as_new(packed, memo=memo)
+            if state.active and not (state.cancelled and state.woken < shards):
+                await self._wait_for_news()
+
+    @workflow.signal(name=protocol.TALLY)
+    def tally(self, packed: RawValue) -> None:
+        self._count(messages.unpack(Tally, packed))
+
+    def _count(self, tally: Tally) -> None:
+        state = self.state
+        if before := state.active.pop(tally.number, None):
+            state.succeeded += tally.succeeded - before.succeeded
+            state.failed += tally.failed - before.failed
+            state.active |= {} if tally.ended else {tally.number: tally}
+            self.news = True
+        elif tally.number >= state.woken:  # it was woken by a workflow task that was then lost
+            self.early[tally.number] = tally
+
+    def _room(self) -> int:
+        active, parallelism = self.state.active.values(), self.manifest.parallelism
+        busy = sum(not tally.all_begun for tally in active)
+        return min(parallelism - busy, STRAGGLERS * parallelism - len(active))
+
+    async def _wait_for_news(self) -> None:
+        try:
+            await workflow.wait_condition(lambda: self.news, timeout=LOOK_EVERY)
+        except TimeoutError:  # somebody may have terminated a shard, which then tells us nothing
+            await self._tell(
+                protocol.DISMISS if self.state.cancelled else protocol.WAKE,
+                list(self.state.active),
+                woken=True,
+            )
+        except asyncio.CancelledError:
+            if workflow.cancellation_reason() is None or workflow.unsafe.is_read_only():
+                raise
+
+    async def _tell(self, what: str, numbers: list[int], *, woken: bool) -> None:
+        ended: RawValue = await despite_cancellation(
+            workflow.start_local_activity(
+                what,
+                args=[
+                    messages.pack(
+                        Shards(workflow.info().workflow_id, self.manifest, numbers, woken)
+                    )
+                ],
+                result_type=RawValue,
+                start_to_close_timeout=timedelta(minutes=2),
+            )
+        )
+        for tally in codec_for(list[Tally]).decode(messages.text(ended)):
+            self._count(tally)
+
+    def _end(self, progress: MapProgress) -> RawValue:
+        if progress.succeeded == progress.total:
+            return messages.raw(codec_for(MapProgress).encode(progress))
+        if self.state.cancelled and workflow.cancellation_reason() is not None:
+            raise asyncio.CancelledError
+        # A run that continued as new was not itself asked to cancel, so it has to fail instead.
+        kind = "Cancelled" if self.state.cancelled else "ItemsFailed"
+        left = progress.total - progress.succeeded
+        raise ApplicationError(
+            f"{left} of {progress.total} items did not succeed", type=kind, non_retryable=True
+        )
+
+
+class ShardWorkflow:
+    """Holds up to 500 items and their outcomes, and runs them in one activity."""
+
+    def __init__(self) -> None:
+        self.go: Go | None = None
+        self.succeeded: dict[int, bool] = {}
+        self.all_begun = False
+        self.alone: int | None = None
+
+    @workflow.run
+    async def run(self, items: RawValue) -> RawValue:
+        """Returns the failures that no activity lived to report."""
+        await asyncio.sleep(0)
+        if self.go is None:  # its delay ran out, and no map ever came for it
+            return messages.pack(Report())
+        try:
+            return messages.pack(await self._run_items(self.go, items))
+        finally:
+            if not workflow.unsafe.is_read_only():
+                await despite_cancellation(asyncio.ensure_future(self._tell_the_map(ended=True)))
+
+    @workflow.signal(name=protocol.GO)
+    def begin(self, packed: RawValue) -> None:
+        self.go = messages.unpack(Go, packed)
+
+    @workflow.signal(
+        name=protocol.REPORT, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON
+    )
+    async def report(self, packed: RawValue) -> None:
+        self._note(messages.unpack(Report, packed))
+        await self._tell_the_map(ended=False)
+
+    async def _run_items(self, go: Go, items: RawValue) -> Report:
+        """After two crashes the items run one by one, so that the one to blame can be told."""
+        lost, blamed, crashes = Report(), Counter[int | None](), 0
+        total = sum(1 for _ in protocol.split(messages.text(items)))
+        while len(self.succeeded) < total:
+            stop_if_cancelled()
+            batch = Batch(go, list(self.succeeded), one_by_one=crashes >= 2)
+            try:
+                self._note(messages.unpack(Report, await self._run_batch(batch, items)))
+                break
+            except ActivityError as error:
+                stop_if_cancelled()
+                if not isinstance(error.cause, ActivityTimeout):
+                    raise_cause(error)
+            crashes += 1
+            suspect, self.alone = self.alone, None
+            blamed[suspect] += suspect not in self.succeeded
+            if suspect is not None and blamed[suspect] == MOST_CRASHES:
+                lost.failures[suspect] = Failure(
+                    "WorkerLost", f"its worker died {MOST_CRASHES} times while it ran alone"
+                )
+                self._note(lost)
+                crashes = 0
+            await workflow.sleep(workflow.random().uniform(0.001, 5 if crashes > 1 else 0.002))
+        return lost
+
+    async def _run_batch(self, batch: Batch, items: RawValue) -> RawValue:
+        result: RawValue = await workflow.execute_activity(
+            protocol.BATCH,
+            args=[messages.pack(batch), items],
+            result_type=RawValue,
+            summary=batch.go.job,
+            start_to_close_timeout=timedelta(days=90),  # the worker enforces each item's own
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
+            retry_policy=HAND_BACKS_ONLY,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        return result
+
+    def _note(self, report: Report) -> None:
+        """An item's first outcome stands: a worker that was given up for dead may yet report."""
+        self.succeeded = (
+            dict.fromkeys(report.failures, False)
+            | dict.fromkeys(report.results, True)
+            | self.succeeded
+        )
+        self.all_begun |= report.all_begun
+        self.alone = self.alone if report.alone is None else report.alone
+
+    async def _tell_the_map(self, *, ended: bool) -> None:
+        assert self.go
+        good = sum(self.succeeded.values())
+        tally = Tally(self.go.number, good, len(self.succeeded) - good, self.all_begun, ended)
+        with suppress(FailureError):  # it was terminated
+            await workflow.get_external_workflow_handle(self.go.map_id).signal(
+                protocol.TALLY, messages.pack(tally)
+            )

@@ -1,0 +1,154 @@
+"""What the plugin adds to one worker: its jobs, units and schedules, and the chores behind them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    closing,
+)
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.common import VersioningBehavior
+from temporalio.worker import PollerBehaviorSimpleMaximum, WorkerConfig
+
+from resilience import settings
+from resilience.errors import SetupError
+from resilience.jobs.client.backend import Backend
+from resilience.jobs.definition import Job
+from resilience.jobs.map.shards import dismiss, wake
+from resilience.jobs.outbox.relay import CONNECTIONS, Reconciler
+from resilience.jobs.request import WORKFLOW
+from resilience.jobs.runtime.activities import Performer
+from resilience.jobs.runtime.batch import Batches
+from resilience.jobs.runtime.catalog import Catalog
+from resilience.jobs.workflows.job import workflows_for
+from resilience.jobs.workflows.map import map_workflows
+from resilience.policy.values import load
+from resilience.retry.decorator import resilient
+from resilience.schedules.declaration import declared
+from resilience.schedules.sync import keep_armed, sync
+from resilience.schedules.triggers import Custom
+from resilience.settings.schedule_tables import UnitsTable
+from resilience.telemetry import log
+from resilience.temporal.starting import note_worker
+
+DEFAULT_SLOTS = 100
+# For a worker with jobs: the SDK's default, and what we put in its place.
+_TUNING: dict[str, tuple[object, object]] = {
+    # Cancellation arrives with a heartbeat's reply.
+    "max_heartbeat_throttle_interval": (timedelta(seconds=60), timedelta(seconds=2)),
+    # A dead worker's workflows wait this long for it.
+    "sticky_queue_schedule_to_start_timeout": (timedelta(seconds=10), timedelta(seconds=3)),
+    # A task that finds no poll waiting is written to the server's store, and read back.
+    "workflow_task_poller_behavior": (None, PollerBehaviorSimpleMaximum(40)),
+    "nonsticky_to_sticky_poll_ratio": (0.2, 0.75),
+}
+
+
+class Hosting:
+    def __init__(self, jobs: Iterable[Job], config: WorkerConfig) -> None:
+        current = settings.current()
+        self._task_queue = config["task_queue"]
+        # Units and schedules are not for a worker that has only the user's activities.
+        jobs = list(jobs)
+        only_activities = bool(config.get("activities")) and not (jobs or config.get("workflows"))
+        has_units = current.speaks_for(self._task_queue) and not only_activities
+        catalog = Catalog(jobs, current.units if has_units else UnitsTable.model_validate({}))
+        catalog.prepare()
+        workflows = {getattr(cls, WORKFLOW).name: cls for cls in config.get("workflows", ())}
+        for name in workflows.keys() & set(catalog.names):
+            raise SetupError(f"a workflow and a job or unit are both named {name}; rename one")
+        ours = {
+            name: catalog.jobs[name].source if name in catalog.jobs else name
+            for name in catalog.names
+        }
+        workflows.pop(None, None)
+        self.schedules = [] if only_activities else declared(self._task_queue, workflows | ours)
+        catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
+        self._performer = Performer(catalog)
+
+    def register(self, config: WorkerConfig) -> None:
+        """A worker with nothing of ours to run keeps polling for just what it did."""
+        performer, names = self._performer, self._performer.catalog.names
+        deployment = config.get("deployment_config")
+        is_versioned = (
+            deployment.use_worker_versioning if deployment else config.get("use_worker_versioning")
+        )
+        note_worker(config["client"], self._task_queue, is_versioned=bool(is_versioned))
+        if not (names or self.schedules or (config.get("workflows") and config.get("activities"))):
+            return
+        if not (names or config.get("activities")):  # a schedule needs only a local activity
+            config["no_remote_activities"] = True
+        workflows = our_workflows(names, _versioning(config))
+        batches = Batches(performer, config.get("max_concurrent_activities") or DEFAULT_SLOTS)
+        activities: list[Any] = [performer.begin, performer.step, batches.run, wake, dismiss]
+        config["workflows"] = [*config.get("workflows", ()), *workflows]
+        config["activities"] = [*config.get("activities", ()), *activities]
+        for option, (default, ours) in _TUNING.items():
+            if names and config.get(option) == default:
+                config[option] = ours  # type: ignore[literal-required]
+
+    @asynccontextmanager
+    async def running(self, client: Client) -> AsyncIterator[None]:
+        async with AsyncExitStack() as cleanup:
+
+            def in_background(chore: Coroutine[Any, Any, None]) -> None:
+                cleanup.push_async_callback(_cancel, asyncio.create_task(chore))
+
+            cleanup.callback(self._performer.close)
+            in_background(self._performer.close_spare_connections())
+            self._performer.shared = await enter_lifespan(cleanup)
+            if self.schedules:
+                changes = await resilient(sync, name="sync_schedules")(client, self.schedules)
+                log.info("schedules.synced", **Counter[str](changes.values()))
+            for schedule in self.schedules:
+                if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
+                    in_background(keep_armed(client, schedule))
+            backend = cleanup.enter_context(closing(Backend(client, self._task_queue, CONNECTIONS)))
+            if backend.has_table:
+                in_background(Reconciler(backend).run())
+            yield
+
+
+def our_workflows(
+    names: Iterable[str], versioning: VersioningBehavior = VersioningBehavior.UNSPECIFIED
+) -> list[type]:
+    return [*workflows_for(names, versioning), *map_workflows(versioning)]
+
+
+def _versioning(config: WorkerConfig) -> VersioningBehavior:
+    """A versioned worker with no default needs a behavior from us. Ours replay on any build."""
+    deployment, unspecified = config.get("deployment_config"), VersioningBehavior.UNSPECIFIED
+    is_versioned = deployment is not None and deployment.use_worker_versioning
+    if deployment and is_versioned and deployment.default_versioning_behavior == unspecified:
+        return VersioningBehavior.AUTO_UPGRADE
+    return unspecified
+
+
+async def _cancel(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    await asyncio.wait([task], timeout=1)
+
+
+async def enter_lifespan(cleanup: AsyncExitStack) -> object:
+    current = settings.current()
+    if current.worker.lifespan is None:
+        return None
+    try:
+        make = load(current.worker.lifespan)
+    except ValueError as error:
+        raise current.refuse(("worker", "lifespan"), str(error)) from None
+    context = make() if callable(make) else make
+    if isinstance(context, AbstractAsyncContextManager):
+        return await cleanup.enter_async_context(context)
+    if isinstance(context, AbstractContextManager):
+        return cleanup.enter_context(context)
+    raise current.refuse(
+        ("worker", "lifespan"), "should name a function that returns a context manager"
+    )
