@@ -9,7 +9,7 @@ import psycopg
 from activities.orders import FEE_CENTS, Order
 from demo.drill import drill_charge
 from demo.narration import say, timeline, until
-from resilience.drill import Rig
+from resilience.drill import Harness
 from workflows.order import Approval, OrderWorkflow
 
 OPENING_CENTS = 10_000
@@ -18,8 +18,13 @@ ORDERS = [Order(id=n, customer_id=CUSTOMERS[n % 3], cents=100 * n) for n in rang
 
 
 async def main() -> int:
-    async with Rig(timeline) as rig, asyncio.timeout(180):
-        url, postgres, jobs, [worker] = rig.url, rig.stack.postgres, rig.jobs, rig.workers
+    async with Harness(timeline) as harness, asyncio.timeout(180):
+        url, postgres, jobs, [worker] = (
+            harness.url,
+            harness.stack.postgres,
+            harness.jobs,
+            harness.workers,
+        )
         open_accounts(url)
 
         with psycopg.connect(url) as saboteur:

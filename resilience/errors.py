@@ -10,11 +10,11 @@ class Permanent(Exception):
 
 
 class SettingsError(Permanent, ValueError):
-    """A setting is wrong. The message says where, which, and how to mend it."""
+    """A setting is wrong. The message says where, which, and how to fix it."""
 
 
 class SetupError(Permanent):
-    """Something that the program needs is missing or unfit, and a person has to mend it."""
+    """Something that the program needs is missing or unfit, and a person has to fix it."""
 
 
 class UnreadablePayload(SetupError):

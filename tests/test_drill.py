@@ -6,7 +6,7 @@ import pytest
 
 from resilience import AsyncDatabase
 from resilience.cli.inputs import read_inputs
-from resilience.drill import FAULTS, Drill, Rig, Timeline
+from resilience.drill import FAULTS, Drill, Harness, Timeline
 from resilience.drill.verdict import Check
 from resilience.errors import SetupError
 
@@ -117,12 +117,12 @@ def test_production_is_never_reached(project, drill):
 async def test_a_frozen_worker_works_again_when_thawed(project):
     project.write("activities.py", "from resilience import job\n@job\ndef one() -> int: return 1")
     before = dict(os.environ)
-    async with Rig(Timeline()) as rig:
-        rig.workers[0].freeze()
-        handle = await rig.jobs.run("one")
+    async with Harness(Timeline()) as harness:
+        harness.workers[0].freeze()
+        handle = await harness.jobs.run("one")
         with pytest.raises(TimeoutError):
             await handle.result(timeout=0.5)
-        rig.workers[0].thaw()
+        harness.workers[0].thaw()
         assert await handle.result(timeout=30) == 1
     assert dict(os.environ) == before
 

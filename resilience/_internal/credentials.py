@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 HIDDEN = "***"
-SHORTEST_VALUE = 3
+MIN_VALUE_LENGTH = 3
 
 Span = tuple[int, int]
 
@@ -37,7 +37,7 @@ class Secret(str):
     """A string that shows as asterisks inside a container, and is hidden wherever we log it."""
 
     def __init__(self, _: str) -> None:
-        if len(self) >= SHORTEST_VALUE:
+        if len(self) >= MIN_VALUE_LENGTH:
             _known.add(str(self))
 
     def __repr__(self) -> str:

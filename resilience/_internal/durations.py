@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-LONGEST = 3650 * 86400.0
+MAX_DURATION = 3650 * 86400.0
 
 _SECONDS_IN = {
     name: seconds
@@ -38,7 +38,7 @@ def seconds(value: object) -> float:
         result = value
     elif isinstance(value, str | dt.time) and len(text := str(value).strip().lower()) <= 100:
         result = _parse(text)
-    if result is None or not 0 <= result <= LONGEST:
+    if result is None or not 0 <= result <= MAX_DURATION:
         raise ValueError(
             'should be a duration from 0 to 3650 days, such as 0.5, "500ms", "1m30s" or "00:01:30"'
         )
@@ -58,7 +58,7 @@ def _parse(text: str) -> float | None:
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in terms)
 
 
-def spell(duration: float) -> str:
+def format_duration(duration: float) -> str:
     """A duration for people to read, which `seconds` reads too: 90.0 is "1m30s"."""
     if 0 < duration < 1:
         return f"{round(duration * 1000, 3):g}ms"

@@ -31,7 +31,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise TypeError("async code was given to a blocking call; use the call's async twin")
 
 
-async def settle(value: Awaitable[T] | T) -> T:
+async def maybe_await(value: Awaitable[T] | T) -> T:
     """The result of a call that may have been sync or async."""
     return await value if isawaitable(value) else value
 
@@ -51,7 +51,7 @@ def interrupt(thread: int, error: type[BaseException] | None) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pending)
 
 
-class Gate:
+class FairSemaphore:
     """A first-come, first-served semaphore that threads and tasks can share."""
 
     def __init__(self, places: int) -> None:
@@ -63,7 +63,7 @@ class Gate:
     def is_full(self) -> bool:
         return self._free <= 0
 
-    async def enter(self, timeout: float = inf, *, is_async: bool) -> bool:
+    async def acquire(self, timeout: float = inf, *, is_async: bool) -> bool:
         """Take a place. False if none came free in time."""
         with self._mutex:
             if self._free > 0:
@@ -75,16 +75,16 @@ class Gate:
             await waiter.wait(timeout)
         except BaseException:
             if self._stop_waiting(waiter):
-                self.leave()
+                self.release()
             raise
         return self._stop_waiting(waiter)
 
-    def push_in(self) -> None:
+    def acquire_beyond_limit(self) -> None:
         """Take a place even if none is free."""
         with self._mutex:
             self._free -= 1
 
-    def leave(self) -> None:
+    def release(self) -> None:
         with self._mutex:
             while self._queue and self._free >= 0:
                 if self._queue.popleft().admit():
@@ -99,7 +99,7 @@ class Gate:
 
 
 class _Waiter:
-    """A task or a thread in a gate's queue."""
+    """A task or a thread in a semaphore's queue."""
 
     def __init__(self, is_async: bool) -> None:
         self.admitted = False

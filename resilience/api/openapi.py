@@ -15,7 +15,7 @@ from fastapi.security import HTTPBearer
 from resilience import settings
 from resilience.api.exposed import JobPage, PageQuery
 from resilience.api.problems import MEDIA_TYPE
-from resilience.jobs.request import LONGEST_ID, Target
+from resilience.jobs.request import MAX_ID, Target
 from resilience.jobs.status import JobStatus
 
 _TEXT = {"type": "string"}
@@ -48,7 +48,7 @@ _KEY = _parameter(
         alias="Idempotency-Key",
         description="A repeat with the same key and input gives the same job.",
         min_length=1,
-        max_length=LONGEST_ID,
+        max_length=MAX_ID,
     ),
     None,
 )

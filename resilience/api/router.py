@@ -68,7 +68,7 @@ async def _one_job(exposed: Exposed, request: Request) -> Response:
     match reading.segments(request):
         case [name] if target := exposed.targets.get(name):
             what = f"the input of {name}"
-            input = await reading.json_body(request, target.input, what, messages.LARGEST_JSON)
+            input = await reading.json_body(request, target.input, what, messages.MAX_JSON)
             key = request.headers.get("idempotency-key")
             operation = exposed.start(target, input, key, reading.delay(request))
         case [id, "cancel"]:
@@ -77,7 +77,7 @@ async def _one_job(exposed: Exposed, request: Request) -> Response:
             operation = exposed.retry(id)
         case [id, "resume", bookmark]:
             payload = await reading.json_body(
-                request, codec_for(Any), "the payload", messages.LARGEST_PAYLOAD
+                request, codec_for(Any), "the payload", messages.MAX_PAYLOAD
             )
             operation = exposed.resume(id, bookmark, payload, reading.delay(request))
         case _:

@@ -12,11 +12,11 @@ from resilience.policy.values import explain
 
 # Where `@activity.defn` leaves its mark. It is private to the SDK, so a test pins it.
 ACTIVITY = "__temporal_activity_definition"
-_GUARD = "__resilience_guard__"
+_CONFIG = "__resilience_guard__"
 _IMPORTED_KEYS = {"strategy", "filter", "retry_on", "never_retry_on"}
 
 
-class Guard:
+class RetryConfig:
     instant: ClassVar[bool] = False
     """Whether backoffs are skipped, for tests."""
 
@@ -33,11 +33,11 @@ class Guard:
 
     def attach(self, wrapper: Callable[..., Any]) -> None:
         self._attributes = vars(wrapper)
-        self._attributes[_GUARD] = self
+        self._attributes[_CONFIG] = self
 
     @staticmethod
-    def of(function: object) -> "Guard | None":
-        return getattr(function, _GUARD, None)
+    def of(function: object) -> "RetryConfig | None":
+        return getattr(function, _CONFIG, None)
 
     @property
     def name(self) -> str:

@@ -24,7 +24,7 @@ class Events:
         self._queue, self._hooks, self._log_items = queue, dict(hooks), log_items
         self.wanted = bool(hooks) or log_items
 
-    def tell(self, event: Event, item: Item[Any]) -> None:
+    def emit(self, event: Event, item: Item[Any]) -> None:
         if self._log_items:
             log.debug(f"background.{event}", **self._fields(item), state=item.state)
         self._call_hook(event, item)

@@ -8,7 +8,7 @@ from opentelemetry import metrics
 
 
 @dataclass(slots=True)
-class Tally:
+class Counters:
     """The counts of all queues of one name, which outlive them, and the lock that guards them."""
 
     labels: dict[str, str]
@@ -29,19 +29,19 @@ class Tally:
         return self.queued - self.dequeued
 
 
-_tallies: dict[str, Tally] = {}
+_counters: dict[str, Counters] = {}
 
 
-def tally_of(name: str) -> Tally:
-    return _tallies.setdefault(name, Tally({"queue": name}))
+def counters_for(name: str) -> Counters:
+    return _counters.setdefault(name, Counters({"queue": name}))
 
 
 def _reader(count: str) -> Callable[[metrics.CallbackOptions], list[metrics.Observation]]:
-    def read(tally: Tally) -> metrics.Observation:
-        with tally.lock:
-            return metrics.Observation(getattr(tally, count), tally.labels)
+    def read(counters: Counters) -> metrics.Observation:
+        with counters.lock:
+            return metrics.Observation(getattr(counters, count), counters.labels)
 
-    return lambda _: [read(tally) for tally in list(_tallies.values())]
+    return lambda _: [read(counters) for counters in list(_counters.values())]
 
 
 _meter = metrics.get_meter("resilience")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from resilience.errors import ItemCancelled
 
 if TYPE_CHECKING:
-    from resilience.background.state import Line, Signal
+    from resilience.background.state import QueueState, Signal
 
 T = TypeVar("T", covariant=True)
 State = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
@@ -26,10 +26,10 @@ class Item(Generic[T]):
         "_cancelled",
         "_context",
         "_function",
-        "_in_line",
         "_is_async",
+        "_is_waiting",
         "_kwargs",
-        "_line",
+        "_queue",
         "_result",
         "_signals",
         "_task",
@@ -41,21 +41,21 @@ class Item(Generic[T]):
 
     def __init__(
         self,
-        line: "Line",
+        queue: "QueueState",
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_async: bool,
         signals: "tuple[Signal, ...]",
     ) -> None:
-        self.id = next(line.ids)
+        self.id = next(queue.ids)
         self.state: State = "waiting"
         self.error: BaseException | None = None
-        self._line = line
+        self._queue = queue
         self._function = function
         self._args: Any = args
         self._kwargs: Any = kwargs or None
-        self._in_line = False
+        self._is_waiting = False
         self._context: Any = copy_context()
         self._is_async = is_async
         self._signals = signals
@@ -80,11 +80,11 @@ class Item(Generic[T]):
 
     def cancel(self) -> bool:
         """Ask the item to stop, from any thread. False if it has finished already."""
-        return self._line.cancel(self)
+        return self._queue.cancel(self)
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done:
-            with self._line.waiter_for(self) as finished:
+            with self._queue.waiter_for(self) as finished:
                 yield from asyncio.wrap_future(finished).__await__()
         if self.error is not None:
             raise self.error

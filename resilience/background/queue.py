@@ -12,7 +12,7 @@ from opentelemetry import context, trace
 from resilience._internal.durations import DurationLike, seconds
 from resilience.background.events import Events, Hooks
 from resilience.background.item import Item, current
-from resilience.background.state import Line, Signal
+from resilience.background.state import QueueState, Signal
 from resilience.errors import QueueFull
 
 P = ParamSpec("P")
@@ -23,8 +23,8 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Submitter:
-    def __init__(self, line: Line, signals: tuple[Signal, ...], parent_span: bool) -> None:
-        self._line, self._signals, self._parent_span = line, signals, parent_span
+    def __init__(self, queue: QueueState, signals: tuple[Signal, ...], parent_span: bool) -> None:
+        self._queue, self._signals, self._parent_span = queue, signals, parent_span
 
     def using(
         self, *, cancel_on: Iterable[Signal] = (), parent_span: bool | None = None
@@ -34,7 +34,7 @@ class Submitter:
         if not all(hasattr(signal, "is_set") for signal in signals):
             raise TypeError("cancel_on takes events, such as asyncio.Event or threading.Event")
         parent_span = self._parent_span if parent_span is None else parent_span
-        return Submitter(self._line, signals, parent_span)
+        return Submitter(self._queue, signals, parent_span)
 
     @overload
     def submit(self, function: Async[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Item[T]: ...
@@ -47,10 +47,10 @@ class Submitter:
             is_async = function.__code__.co_flags & inspect.CO_COROUTINE != 0
         else:
             is_async = _is_async(function)
-        item: Item[Any] = Item(self._line, function, args, kwargs, is_async, self._signals)
+        item: Item[Any] = Item(self._queue, function, args, kwargs, is_async, self._signals)
         if item._context and not self._parent_span and context.get_current():
             item._context.run(context.attach, trace.set_span_in_context(trace.INVALID_SPAN))
-        self._line.add(item)
+        self._queue.add(item)
         return item
 
     @overload
@@ -65,20 +65,20 @@ class Submitter:
             try:
                 return self.submit(function, *args, **kwargs)
             except QueueFull:
-                with self._line.waiter_for_room() as room:
+                with self._queue.waiter_for_room() as room:
                     await asyncio.wrap_future(room)
 
     def put_blocking(
         self, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Item[Any]:
         """`put`, for a thread other than the loop's."""
-        if self._line.phase == "open" and get_ident() == self._line.runner.loop_thread:
+        if self._queue.phase == "open" and get_ident() == self._queue.runner.loop_thread:
             raise RuntimeError("put_blocking() would stop the queue's own loop; await put()")
         while True:
             try:
                 return self.submit(function, *args, **kwargs)
             except QueueFull:
-                with self._line.waiter_for_room() as room:
+                with self._queue.waiter_for_room() as room:
                     room.result()
 
 
@@ -123,12 +123,14 @@ class BackgroundQueue(Submitter):
         except ValueError as error:
             raise ValueError(f"grace {error}") from None
         events = Events(name, hooks or {}, log_items)
-        super().__init__(Line(name, concurrency, max_size, run_cancelled, events), (), parent_span)
+        super().__init__(
+            QueueState(name, concurrency, max_size, run_cancelled, events), (), parent_span
+        )
 
     @property
     def size(self) -> int:
         """How many items wait."""
-        return self._line.size
+        return self._queue.size
 
     @staticmethod
     def cancelled() -> bool:
@@ -137,7 +139,7 @@ class BackgroundQueue(Submitter):
         return item is not None and not item.done and item._must_stop()
 
     async def __aenter__(self) -> Self:
-        self._line.open(asyncio.get_running_loop())
+        self._queue.open(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
@@ -146,19 +148,19 @@ class BackgroundQueue(Submitter):
 
     async def close(self, grace: DurationLike | None = None) -> None:
         """Refuse new items, drain for `grace`, then cancel and log what is left."""
-        line, limit = self._line, self._grace if grace is None else seconds(grace)
-        if line.phase in ("not open yet", "closed"):
+        queue, limit = self._queue, self._grace if grace is None else seconds(grace)
+        if queue.phase in ("not open yet", "closed"):
             return
-        line.stop_accepting()
-        drained = asyncio.wrap_future(line.drained)
+        queue.stop_accepting()
+        drained = asyncio.wrap_future(queue.drained)
         try:
             if limit:
                 await asyncio.wait([drained], timeout=limit)
         finally:
-            line.abandon()
+            queue.abandon()
             try:
                 if not drained.done():
                     await asyncio.wait([drained], timeout=TIME_TO_STOP)
             finally:
-                line.events.stuck(list(line.active))
-                line.runner.threads.shutdown(wait=False)
+                queue.events.stuck(list(queue.active))
+                queue.runner.threads.shutdown(wait=False)

@@ -15,7 +15,7 @@ from resilience.background.item import Item, State, current
 from resilience.errors import ItemCancelled
 
 if TYPE_CHECKING:
-    from resilience.background.state import Line
+    from resilience.background.state import QueueState
 
 Begun = tuple[Coroutine[Any, Any, Any], float]
 Steps = Generator[Any, None, None]
@@ -25,10 +25,10 @@ TURN = 0.001  # how long items that never await may keep the loop from its other
 
 
 class Runner:
-    def __init__(self, line: "Line", loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, queue: "QueueState", loop: asyncio.AbstractEventLoop) -> None:
         self.loop_thread = get_ident()
-        self.threads = ThreadPoolExecutor(line.concurrency, f"background-{line.name}")
-        self._line, self._events, self._loop = line, line.events, loop
+        self.threads = ThreadPoolExecutor(queue.concurrency, f"background-{queue.name}")
+        self._queue, self._events, self._loop = queue, queue.events, loop
         self._ready: deque[Item[Any]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
         self._unstarted = 0
@@ -62,7 +62,7 @@ class Runner:
         self._unstarted -= 1
         task: Any = asyncio.current_task()
         task.remove_done_callback(self._replace)
-        ready, release, turn_ends = self._ready, self._line.release, perf_counter() + TURN
+        ready, release, turn_ends = self._ready, self._queue.release, perf_counter() + TURN
         while ready:
             item = ready.popleft()
             steps = self._run_async(item, task)
@@ -72,11 +72,11 @@ class Runner:
                     self._hire(len(ready))
                 await _resume(steps, awaited, item._context)
                 turn_ends = perf_counter() + TURN
-            if heir := release(item):
-                if heir._is_async:
-                    ready.append(heir)
+            if next_item := release(item):
+                if next_item._is_async:
+                    ready.append(next_item)
                 else:
-                    self.launch(heir)
+                    self.launch(next_item)
             if item.error is not None and isinstance(item.error, KeyboardInterrupt):
                 raise item.error
             # A cancellation that was meant for one item must not reach the next.
@@ -91,7 +91,7 @@ class Runner:
         try:
             if item.state == "running":  # a thread began it, and got a coroutine
                 (rest, started), item._result, item._task = item._result, None, task
-                if item._cancelled and not self._line.run_cancelled:
+                if item._cancelled and not self._queue.run_cancelled:
                     task.cancel()
                 item._result = yield from rest
             elif self._begin(item, task):
@@ -112,7 +112,7 @@ class Runner:
                 item._is_async, item._result = True, begun
                 self.launch(item)
                 return
-            item = self._line.release(item)
+            item = self._queue.release(item)
         if item:
             self.launch(item)
 
@@ -135,19 +135,19 @@ class Runner:
     def _begin(self, item: Item[Any], task: "asyncio.Task[None] | None") -> bool:
         current.set(item)
         if self._events.wanted:
-            self._events.tell("dequeued", item)
-        runs = self._line.begin(item, task)
+            self._events.emit("dequeued", item)
+        runs = self._queue.begin(item, task)
         if runs and self._events.wanted:
-            self._events.tell("running", item)
+            self._events.emit("running", item)
         return runs
 
     def _end(self, item: Item[Any], started: float, error: BaseException | None) -> None:
         if item._signals and item._must_stop():
             item._cancelled = True
         if item.state == "waiting":
-            self._line.settle(item, "cancelled")
+            self._queue.settle(item, "cancelled")
             return
-        duration.record(perf_counter() - started, self._line.tally.labels)
+        duration.record(perf_counter() - started, self._queue.counters.labels)
         if error is None and not self._events.wanted:
             return  # `release` settles it, which saves taking the lock twice
         state: State = "succeeded"
@@ -158,11 +158,11 @@ class Runner:
                 state = "cancelled"
             else:
                 state, item.error = "failed", error
-        self._line.settle(item, state)
+        self._queue.settle(item, state)
         if item.error is not None:
             self._events.failed(item, item.error)
         if self._events.wanted:
-            self._events.tell("completed", item)
+            self._events.emit("completed", item)
 
 
 @coroutine

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from resilience.background.events import Events
-from resilience.background.instruments import tally_of
+from resilience.background.instruments import counters_for
 from resilience.background.item import Item, State
 from resilience.background.runner import Runner
 from resilience.errors import QueueClosed, QueueFull
@@ -58,7 +58,7 @@ class Signals:
                 item.cancel()
 
 
-class Line:
+class QueueState:
     runner: Runner
     _signals: Signals
 
@@ -67,13 +67,13 @@ class Line:
     ) -> None:
         self.name, self.concurrency, self.max_size = name, concurrency, max_size
         self.run_cancelled, self.events = run_cancelled, events
-        self.tally = tally_of(name)
+        self.counters = counters_for(name)
         self.ids = itertools.count(1)
         self.phase = "not open yet"
         self.size = 0
         self.active: set[Item[Any]] = set()
         self.drained: Future[None] = Future()
-        self._lock = self.tally.lock
+        self._lock = self.counters.lock
         self._waiting: deque[Item[Any]] = deque()  # cancelled ones too, until they are swept
         self._wanting_room: OrderedDict[Future[None], None] = OrderedDict()
 
@@ -93,10 +93,10 @@ class Line:
                     "use put() to wait for room, or raise max_size"
                 )
             self.size += 1
-            self.tally.queued += 1
+            self.counters.queued += 1
             starts = not announced and self._place(item)
         if announced:  # before any thread can take it
-            item._context.run(self.events.tell, "enqueued", item)
+            item._context.run(self.events.emit, "enqueued", item)
             if item._signals:
                 self._signals.watch(item)
             with self._lock:
@@ -114,7 +114,7 @@ class Line:
             if item._cancelled and not self._runs_cancelled():
                 return False
             item.state, item._task = "running", task
-            self.tally.started += 1
+            self.counters.started += 1
         return True
 
     def settle(self, item: Item[Any], state: State) -> None:
@@ -123,7 +123,7 @@ class Line:
             self._settle(item, state)
 
     def release(self, item: Item[Any]) -> Item[Any] | None:
-        """Let go of an item that was settled or has returned. Gives the heir to its slot."""
+        """Let go of an item that was settled or has returned. Gives the next_item to its slot."""
         if item._signals:
             self._signals.forget(item)
         item._args = item._kwargs = item._context = None
@@ -137,12 +137,12 @@ class Line:
             if item in self.active:
                 self.active.remove(item)
                 while self._waiting:
-                    heir = self._waiting.popleft()
-                    if heir._in_line:
-                        heir._in_line = False
-                        self.active.add(heir)
+                    next_item = self._waiting.popleft()
+                    if next_item._is_waiting:
+                        next_item._is_waiting = False
+                        self.active.add(next_item)
                         self._dequeue()
-                        return heir
+                        return next_item
             if self.phase != "open":
                 self._note_if_drained()
         return None
@@ -152,15 +152,15 @@ class Line:
             if item.done:
                 return False
             repeated, item._cancelled, task = item._cancelled, True, item._task
-            if dropped := item._in_line and not self._runs_cancelled():
-                item._in_line = False
+            if dropped := item._is_waiting and not self._runs_cancelled():
+                item._is_waiting = False
                 self._dequeue()
                 if len(self._waiting) > 2 * self.size:
                     self._waiting = deque(self._still_waiting())
                 item.state = "cancelled"
         if dropped:
             if self.events.wanted:
-                item._context.copy().run(self.events.tell, "dequeued", item)
+                item._context.copy().run(self.events.emit, "dequeued", item)
             self.release(item)
         elif task and (not repeated or self.phase == "closed"):
             task.get_loop().call_soon_threadsafe(task.cancel)
@@ -221,7 +221,7 @@ class Line:
     def _place(self, item: Item[Any]) -> bool:
         if len(self.active) >= self.concurrency:
             self._waiting.append(item)
-            item._in_line = True
+            item._is_waiting = True
             return False
         self.active.add(item)
         self._dequeue()
@@ -229,21 +229,21 @@ class Line:
 
     def _settle(self, item: Item[Any], state: State) -> None:
         if item.state == "running":
-            self.tally.completed += 1
+            self.counters.completed += 1
             if state == "failed":
-                self.tally.failed += 1
+                self.counters.failed += 1
             elif item._cancelled:
                 state = "cancelled"
             elif state == "succeeded":
-                self.tally.succeeded += 1
+                self.counters.succeeded += 1
         item.state, item._task = state, None
 
     def _still_waiting(self) -> list[Item[Any]]:
-        return [item for item in self._waiting if item._in_line]
+        return [item for item in self._waiting if item._is_waiting]
 
     def _dequeue(self) -> None:
         self.size -= 1
-        self.tally.dequeued += 1
+        self.counters.dequeued += 1
         if self._wanting_room:
             self._offer_room()
 

@@ -18,16 +18,16 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress, then print th
 
 def read_json(argument: str | None) -> str | None:
     """The text that a `Json` argument stands for."""
-    from resilience.jobs.messages import LARGEST_JSON
+    from resilience.jobs.messages import MAX_JSON
 
     if argument is None or not (argument == "-" or argument.startswith("@")):
         return argument
     source = "stdin" if argument == "-" else argument[1:]
     try:
         with sys.stdin.buffer if argument == "-" else Path(source).open("rb") as file:
-            data = file.read(LARGEST_JSON + 1)
-        if len(data) > LARGEST_JSON:
-            raise InvalidInput(f"{source}: is over the limit of {LARGEST_JSON:,} bytes")
+            data = file.read(MAX_JSON + 1)
+        if len(data) > MAX_JSON:
+            raise InvalidInput(f"{source}: is over the limit of {MAX_JSON:,} bytes")
         return data.decode("utf-8-sig").strip()
     except OSError as error:
         raise InvalidInput(f"{source}: can't be read: {error.strerror}") from None

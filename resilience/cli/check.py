@@ -20,7 +20,7 @@ def check(as_json: AsJson = False) -> None:
     else:
         print_rows(
             [
-                (f.verdict, f.subject, f.detail + (f.mend and f". To mend: {f.mend}"))
+                (f.verdict, f.subject, f.detail + (f.mend and f". To fix: {f.mend}"))
                 for f in findings
             ]
         )

@@ -1,4 +1,4 @@
-"""What `resilience check` looks at, and how each fault is mended."""
+"""What `resilience check` looks at, and how each fault is fixed."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -20,9 +20,9 @@ from resilience.jobs.history import is_polled
 from resilience.policy.faults import is_transient
 from resilience.postgres import schema
 from resilience.postgres.connecting import Server, is_read_only
-from resilience.postgres.raw import Session
+from resilience.postgres.raw import RawConnection
 from resilience.temporal.connection import connect_options
-from resilience.worker.runtime import Hosting
+from resilience.worker.runtime import WorkerRuntime
 
 OLDEST_POSTGRES = 15
 _MAY_WRITE = """
@@ -38,6 +38,7 @@ class Finding:
     subject: str
     detail: str
     mend: str = ""
+    """How to fix it. `--json` shows it under this name."""
 
 
 def check_code() -> tuple[list[Finding], bool]:
@@ -47,7 +48,7 @@ def check_code() -> tuple[list[Finding], bool]:
         found = startable()
         jobs = [job for thing in found.values() if (job := Job.of(thing))]
         workflows = [t for t in found.values() if isinstance(t, type) and not Job.of(t)]
-        Hosting(
+        WorkerRuntime(
             jobs, {"task_queue": settings.current().temporal.task_queue, "workflows": workflows}
         )
     except (SettingsError, SetupError) as error:
@@ -66,8 +67,8 @@ async def check_servers(needs_locks: bool) -> list[Finding]:
                 found.append(finding)
         except (Error, RPCError, RuntimeError) as error:
             _, detail = explain(error) or (0, type(error).__name__)
-            mend = f"start it, or correct [{subject}]" if is_transient(error) else refused
-            found.append(Finding("failed", subject, detail, mend))
+            fix = f"start it, or correct [{subject}]" if is_transient(error) else refused
+            found.append(Finding("failed", subject, detail, fix))
         return found
 
     temporal, postgres = await asyncio.gather(
@@ -128,20 +129,20 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
         elif table.session_pooler:
             yield Finding("ok", "pooler", "in session mode, says [postgres] session_pooler")
         else:
-            mend = "bypass it or, in session mode, set [postgres] session_pooler = true"
+            fix = "bypass it or, in session mode, set [postgres] session_pooler = true"
             yield Finding(
                 "failed" if needs_locks else "warning",
                 "pooler",
                 "locks are refused through it",
-                mend,
+                fix,
             )
         yield await _schema(session)
 
 
-async def _schema(session: Session) -> Finding:
+async def _schema(session: RawConnection) -> Finding:
     installed, latest = await schema.installed_version(session), max(schema.migrations())
     if installed >= latest:
-        if await session.ask(_MAY_WRITE) == "t":
+        if await session.fetch_value(_MAY_WRITE) == "t":
             return Finding("ok", "schema", f"version {installed}")
         grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA resilience to it"
         return Finding("failed", "schema", "this role may not write our tables", grant)
@@ -150,7 +151,7 @@ async def _schema(session: Session) -> Finding:
         " WHERE nspname = 'resilience'), has_database_privilege(current_database(), 'CREATE'))"
     )
     detail = f"version {installed} of {latest}"
-    if await session.ask(may_migrate) == "t":
+    if await session.fetch_value(may_migrate) == "t":
         return Finding("ok", "schema", f"{detail}; it migrates itself on first use")
     return Finding(
         "failed", "schema", detail, "run `resilience migrate` as a role that may run DDL"

@@ -123,7 +123,7 @@ def _bar() -> Iterator[Show]:
         yield show
 
 
-MOST_FAILURES_SHOWN = 100
+MAX_FAILURES_SHOWN = 100
 
 
 async def run_each(jobs: Jobs, target: Target, path: Path, id: str | None, as_json: bool) -> None:
@@ -141,7 +141,7 @@ async def run_each(jobs: Jobs, target: Target, path: Path, id: str | None, as_js
     if progress.failed:
         async for outcome in handle.failures():
             failures.append({"line": outcome.index, **vars(outcome.error)})
-            if len(failures) == MOST_FAILURES_SHOWN:
+            if len(failures) == MAX_FAILURES_SHOWN:
                 break
     failures.sort(key=lambda failure: failure["line"])
     if as_json:

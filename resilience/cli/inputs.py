@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from resilience.errors import SetupError
 
-LONGEST_LINE = 4 * 2**20
+MAX_LINE = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def read_inputs(path: Path) -> Iterator[InputLine]:
     try:
         with path.open("rb") as file:
             for number in count(1):
-                if not (line := file.readline(LONGEST_LINE + 1)):
+                if not (line := file.readline(MAX_LINE + 1)):
                     return
                 try:
                     text = _checked(line)
@@ -37,8 +37,8 @@ def read_inputs(path: Path) -> Iterator[InputLine]:
 
 
 def _checked(line: bytes) -> str:
-    if len(line) > LONGEST_LINE:
-        raise ValueError(f"is longer than {LONGEST_LINE >> 20} MiB")
+    if len(line) > MAX_LINE:
+        raise ValueError(f"is longer than {MAX_LINE >> 20} MiB")
     try:
         if text := line.decode("utf-8-sig").rstrip():
             json.loads(text, parse_int=str, parse_constant=_refuse_constant)

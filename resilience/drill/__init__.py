@@ -1,10 +1,10 @@
 """Runs a job through real faults, on servers of its own."""
 
 from resilience.drill.faults import FAULTS, Fault
-from resilience.drill.harness import Rig
+from resilience.drill.harness import Harness
 from resilience.drill.run import Drill
 from resilience.drill.timeline import Timeline
 from resilience.drill.verdict import Verdict
 from resilience.drill.worker_process import WorkerProcess
 
-__all__ = ["FAULTS", "Drill", "Fault", "Rig", "Timeline", "Verdict", "WorkerProcess"]
+__all__ = ["FAULTS", "Drill", "Fault", "Harness", "Timeline", "Verdict", "WorkerProcess"]

@@ -23,27 +23,27 @@ class Moment(Flag):
 
 
 @dataclass
-class Trap:
+class Breakpoint:
     moment: Moment
-    sprung: Event = field(default_factory=Event)
+    reached_event: Event = field(default_factory=Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class TripwireProxy(FaultProxy):
-    _trap: Trap | None = None
+class BreakpointProxy(FaultProxy):
+    _breakpoint: Breakpoint | None = None
 
     @contextmanager
-    def trap(self, moment: Moment) -> Iterator[Event]:
+    def break_at(self, moment: Moment) -> Iterator[Event]:
         """Hold the first client to reach `moment`, and set the event. Leaving cuts that client off."""
-        trap = self._trap = Trap(moment)
+        stop = self._breakpoint = Breakpoint(moment)
         try:
-            yield trap.sprung
+            yield stop.reached_event
         finally:
-            self._call(self._release(trap))
+            self._call(self._release(stop))
 
-    async def _release(self, trap: Trap) -> None:
-        self._trap = None
-        trap.released.set()
+    async def _release(self, stop: Breakpoint) -> None:
+        self._breakpoint = None
+        stop.released.set()
 
     async def _relay(self, client: socket.socket, sockets: ExitStack) -> None:
         _conversation.set(_Conversation(client))
@@ -51,14 +51,14 @@ class TripwireProxy(FaultProxy):
 
     async def _receive(self, source: socket.socket) -> bytes:
         data = await super()._receive(source)
-        conversation, trap = _conversation.get(), self._trap
+        conversation, stop = _conversation.get(), self._breakpoint
         if source is conversation.client:
-            conversation.hear_request(data)
+            conversation.on_request(data)
             return data
-        reached = conversation.hear_reply(data)
-        if trap and trap.moment in reached and not trap.sprung.is_set():
-            trap.sprung.set()
-            await trap.released.wait()
+        reached = conversation.on_reply(data)
+        if stop and stop.moment in reached and not stop.reached_event.is_set():
+            stop.reached_event.set()
+            await stop.released.wait()
             raise ConnectionResetError
         return data
 
@@ -72,12 +72,12 @@ class _Conversation:
     _sealing: bool = False
     _wrote: bool = False
 
-    def hear_request(self, data: bytes) -> None:
+    def on_request(self, data: bytes) -> None:
         # The outbox writes too, in autocommit, and is no job's work.
         self._is_outbox |= b"resilience.jobs" in data and not self._in_transaction
         self._sealing |= b"resilience.seal(" in data
 
-    def hear_reply(self, data: bytes) -> Moment:
+    def on_reply(self, data: bytes) -> Moment:
         self._unread += data
         reached = Moment(0)
         for message in _take_messages(self._unread):

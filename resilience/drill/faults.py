@@ -7,72 +7,72 @@ from dataclasses import dataclass
 from psycopg import AsyncConnection
 
 from resilience.drill.breakpoints import Moment
-from resilience.drill.harness import Rig
+from resilience.drill.harness import Harness
 
 OUTAGE = 1.0
 
 
-async def _nothing(rig: Rig) -> None:
+async def _nothing(harness: Harness) -> None:
     pass
 
 
 @dataclass(frozen=True)
 class Fault:
     name: str
-    story: str
+    description: str
     moment: Moment
-    """Where a job is held for `strike`. The reply that it waits for there never comes."""
-    strike: Callable[[Rig], Awaitable[None]] = _nothing
-    mend: Callable[[Rig], Awaitable[None]] = _nothing
+    """Where a job is held for `cause`. The reply that it waits for there never comes."""
+    cause: Callable[[Harness], Awaitable[None]] = _nothing
+    repair: Callable[[Harness], Awaitable[None]] = _nothing
     patience: float | None = None
     """After this long, it strikes a running job that has not reached `moment`."""
 
-    async def ambush(self, rig: Rig, work_is_over: Callable[[], bool]) -> bool:
+    async def inject(self, harness: Harness, work_is_over: Callable[[], bool]) -> bool:
         """Wait for a job to reach `moment`, and strike. False if the work ended first.
 
-        The trap is set before the first suspension, so a task made just before this can't slip by.
+        The stop is set before the first suspension, so a task made just before this can't slip by.
         """
         clock = asyncio.get_running_loop().time
         began = clock()
-        with rig.proxy.trap(self.moment) as sprung:
-            while not sprung.is_set():
+        with harness.proxy.break_at(self.moment) as reached_event:
+            while not reached_event.is_set():
                 if work_is_over():
                     return False
                 if self.patience is not None and clock() - began > self.patience:
                     break
                 await asyncio.sleep(0.01)
-            rig.timeline.add("fault", self.story)
-            await self.strike(rig)
-        await self.mend(rig)
+            harness.timeline.add("fault", self.description)
+            await self.cause(harness)
+        await self.repair(harness)
         return True
 
 
-async def _crash_postgres(rig: Rig) -> None:
-    await asyncio.to_thread(rig.stack.postgres.crash)
+async def _crash_postgres(harness: Harness) -> None:
+    await asyncio.to_thread(harness.stack.postgres.crash)
 
 
-async def _start_postgres(rig: Rig) -> None:
+async def _start_postgres(harness: Harness) -> None:
     await asyncio.sleep(OUTAGE)
-    rig.timeline.add("step", "Starting PostgreSQL again")
-    await asyncio.to_thread(rig.stack.postgres.start)
+    harness.timeline.add("step", "Starting PostgreSQL again")
+    await asyncio.to_thread(harness.stack.postgres.start)
 
 
-async def _kill_connections(rig: Rig) -> None:
-    async with await AsyncConnection.connect(rig.url) as connection:
+async def _kill_connections(harness: Harness) -> None:
+    async with await AsyncConnection.connect(harness.url) as connection:
         await connection.execute(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
             " WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
         )
 
 
-async def _kill_workers(rig: Rig) -> None:
-    for worker in rig.workers:
+async def _kill_workers(harness: Harness) -> None:
+    for worker in harness.workers:
         worker.kill()
 
 
-async def _start_workers(rig: Rig) -> None:
-    rig.timeline.add("step", "Starting a new worker; Temporal takes 10 s to miss the old one")
-    await rig.start_workers()
+async def _start_workers(harness: Harness) -> None:
+    harness.timeline.add("step", "Starting a new worker; Temporal takes 10 s to miss the old one")
+    await harness.start_workers()
 
 
 CRASH_POSTGRES = Fault(

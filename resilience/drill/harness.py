@@ -8,7 +8,7 @@ from typing import Self
 import psycopg
 
 from resilience.devserver.stack import LocalStack
-from resilience.drill.breakpoints import TripwireProxy
+from resilience.drill.breakpoints import BreakpointProxy
 from resilience.drill.isolation import pointed_at
 from resilience.drill.timeline import Timeline
 from resilience.drill.worker_process import WorkerProcess
@@ -17,8 +17,8 @@ from resilience.jobs.client.jobs import Jobs
 from resilience.jobs.outbox.table import JobTable
 
 
-class Rig:
-    """Within `async with`, this process's settings name the rig's servers.
+class Harness:
+    """Within `async with`, this process's settings name the harness's servers.
 
     Workers reach PostgreSQL through `proxy`; `jobs` and `url` go straight to it.
     """
@@ -38,7 +38,7 @@ class Rig:
             self.stack = await cleanup.enter_async_context(LocalStack())
             address = self.stack.temporal.address
             cleanup.enter_context(pointed_at(self.url, address))
-            self.proxy = cleanup.enter_context(TripwireProxy(self.url))
+            self.proxy = cleanup.enter_context(BreakpointProxy(self.url))
             await self._prepare_database()
             self.workers = [
                 WorkerProcess(self.proxy.url, address, self.timeline.add_event)

@@ -10,7 +10,7 @@ from time import monotonic
 
 from resilience.drill.breakpoints import Moment
 from resilience.drill.faults import FAULTS, Fault
-from resilience.drill.harness import Rig
+from resilience.drill.harness import Harness
 from resilience.drill.timeline import Timeline
 from resilience.drill.verdict import Check, Outcome, Verdict
 from resilience.errors import InvalidInput, JobFailed, SetupError
@@ -41,25 +41,25 @@ class Drill:
     async def run(self, timeline: Timeline) -> Verdict:
         submissions = {line: self._submission(line) for line in self.inputs}
         struck = []
-        async with Rig(timeline, setup=self.setup) as rig:
-            flight = _Flight(rig, self.patience)
+        async with Harness(timeline, setup=self.setup) as harness:
+            running = _RunningJobs(harness, self.patience)
             try:
                 for fault, lines in self.waves():
                     if lines:
-                        await flight.land()
-                        flight.launch({line: submissions[line] for line in lines})
-                    if not flight.is_stuck and await fault.ambush(rig, flight.needs_no_fault):
+                        await running.wait_for_wave()
+                        running.launch({line: submissions[line] for line in lines})
+                    if not running.is_stuck and await fault.inject(harness, running.needs_no_fault):
                         struck.append(fault.name)
-                        flight.stirred = monotonic()
-                await flight.land()
+                        running.last_progress = monotonic()
+                await running.wait_for_wave()
             finally:
-                await flight.abandon()
-            for worker in rig.workers:
+                await running.abandon()
+            for worker in harness.workers:
                 worker.kill()
-            checks = [Check.run(rig.url, sql) for sql in self.checks]
+            checks = [Check.run(harness.url, sql) for sql in self.checks]
         stuck = f"had not ended when no job had for {self.patience:g} s"
         outcomes = [
-            flight.outcomes.get(line) or Outcome(submission.id, line, "unfinished", stuck)
+            running.outcomes.get(line) or Outcome(submission.id, line, "unfinished", stuck)
             for line, submission in submissions.items()
         ]
         missed = [fault.name for fault in FAULTS if fault.name not in struck]
@@ -75,20 +75,20 @@ class Drill:
         return Submission.of_json(target, json, f"line-{line}", None)
 
 
-class _Flight:
+class _RunningJobs:
     """The jobs that are under way."""
 
-    def __init__(self, rig: Rig, patience: float) -> None:
+    def __init__(self, harness: Harness, patience: float) -> None:
         self.outcomes: dict[int, Outcome] = {}
-        self.stirred = monotonic()
-        self._rig = rig
+        self.last_progress = monotonic()
+        self._harness = harness
         self._patience = patience
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
     def is_stuck(self) -> bool:
-        return monotonic() - self.stirred > self._patience
+        return monotonic() - self.last_progress > self._patience
 
     @property
     def _is_over(self) -> bool:
@@ -96,21 +96,21 @@ class _Flight:
 
     @property
     def _lost_a_worker(self) -> bool:
-        return not all(worker.alive for worker in self._rig.workers)
+        return not all(worker.alive for worker in self._harness.workers)
 
     def needs_no_fault(self) -> bool:
         return self._is_over or self._lost_a_worker
 
     def launch(self, wave: Mapping[int, Submission]) -> None:
         if not self.is_stuck:
-            self._rig.timeline.add("step", f"Running {len(wave)} job{'s' * (len(wave) > 1)}")
+            self._harness.timeline.add("step", f"Running {len(wave)} job{'s' * (len(wave) > 1)}")
             self._tasks = [asyncio.create_task(self._follow(*job)) for job in wave.items()]
 
-    async def land(self) -> None:
+    async def wait_for_wave(self) -> None:
         while not self._is_over:
             if self._lost_a_worker:
-                self._rig.timeline.add("step", "The worker died by itself; starting another")
-                await self._rig.start_workers()
+                self._harness.timeline.add("step", "The worker died by itself; starting another")
+                await self._harness.start_workers()
             await asyncio.sleep(0.02)
         for task in self._tasks:
             if task.done():
@@ -124,14 +124,14 @@ class _Flight:
     async def _follow(self, line: int, job: Submission) -> None:
         try:
             async with self._slots:
-                await (await self._rig.jobs._run(job)).result()
+                await (await self._harness.jobs._run(job)).result()
         except JobFailed as failure:
             if failure.error_type == "UnknownJob":
                 raise SetupError(failure.message) from None
             error = f"{failure.error_type}: {failure.message}"
             self.outcomes[line] = Outcome(job.id, line, "failed", error)
-            self._rig.timeline.add("failed", f"{job.id} {error}")
+            self._harness.timeline.add("failed", f"{job.id} {error}")
         else:
             self.outcomes[line] = Outcome(job.id, line, "succeeded")
-            self._rig.timeline.add("succeeded", job.id)
-        self.stirred = monotonic()
+            self._harness.timeline.add("succeeded", job.id)
+        self.last_progress = monotonic()

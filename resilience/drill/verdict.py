@@ -43,12 +43,12 @@ def _problem(url: str, sql: str) -> str | None:
         return f"could not run: {error.diag.message_primary or error}"
     if not wrong:
         return None
-    shown = ", ".join(f"({', '.join(map(_spell, row))})" for row in wrong[:ROWS_SHOWN])
+    shown = ", ".join(f"({', '.join(map(_format, row))})" for row in wrong[:ROWS_SHOWN])
     more = len(wrong) - ROWS_SHOWN
     return f"returned {shown}" + (f" and {more} more" if more > 0 else "")
 
 
-def _spell(value: object) -> str:
+def _format(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)[:100]
@@ -59,7 +59,7 @@ class Verdict:
     job: str
     seed: int
     faults: list[str]
-    """Those that struck work in flight, in order."""
+    """Those that struck work in running, in order."""
     missed: list[str]
     retries: int
     jobs: list[Outcome]

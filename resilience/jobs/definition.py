@@ -13,8 +13,8 @@ from temporalio import workflow
 
 from resilience._internal.codec import Codec, codec_for, resolve
 from resilience._internal.durations import DurationLike, seconds
-from resilience._internal.sync_bridge import run_blocking, settle
-from resilience.attempts.config import Guard
+from resilience._internal.sync_bridge import maybe_await, run_blocking
+from resilience.attempts.config import RetryConfig
 from resilience.errors import SetupError
 from resilience.jobs.context import JobContext
 from resilience.jobs.lock_keys import KeyTemplate
@@ -24,7 +24,7 @@ from resilience.telemetry import log
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-LONGEST_QUICK_TIMEOUT = 10
+MAX_QUICK_TIMEOUT = 10
 NAME = re.compile(r"(?!resilience\.)\w[\w.-]{0,99}")
 _MARK = "__resilience_job__"
 
@@ -94,8 +94,8 @@ class Job:
             self.lock = KeyTemplate(key, self.input_parameter) if key is not False else None
         except ValueError as error:
             raise SetupError(f"the job {self.path}: {error}") from None
-        self.guard = Guard(self.name, keys, function.__name__)
-        self.uses_postgres = self.guard.needs_database = self.takes_db or self.lock is not None
+        self.config = RetryConfig(self.name, keys, function.__name__)
+        self.uses_postgres = self.config.needs_database = self.takes_db or self.lock is not None
 
     @staticmethod
     def of(thing: object) -> "Job | None":
@@ -104,8 +104,8 @@ class Job:
     @property
     def is_quick(self) -> bool:
         """Whether attempt 1 can be a local activity, which a crash runs again uncounted."""
-        short = self.timeout <= LONGEST_QUICK_TIMEOUT and self.lock is None
-        return short and self.guard.policy().max_attempts > 1
+        short = self.timeout <= MAX_QUICK_TIMEOUT and self.lock is None
+        return short and self.config.policy().max_attempts > 1
 
     @cached_property
     def input(self) -> Codec:
@@ -132,7 +132,7 @@ class Job:
 
     def check(self) -> None:
         """Meet at the worker's start what would otherwise fail the first run."""
-        self.guard.policy()
+        self.config.policy()
         annotation, _ = self.input.annotation, self.result
         try:
             if self.lock:
@@ -181,7 +181,7 @@ def as_function(cls: type) -> Callable[..., Any]:
         async def call(name: str) -> Any:
             method = getattr(instance, name, lambda: None)
             wanted = inspect.signature(method).parameters
-            return await settle(method(**{k: v for k, v in arguments.items() if k in wanted}))
+            return await maybe_await(method(**{k: v for k, v in arguments.items() if k in wanted}))
 
         instance = cls()
         try:

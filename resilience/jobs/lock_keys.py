@@ -46,7 +46,7 @@ class KeyTemplate:
     def render(self, value: object) -> PrivateKey:
         """The key for an input. Equal values give one key."""
         parts = {path: self._look_up(path, value) for path in _FIELD.findall(self.text)}
-        text = _FIELD.sub(lambda found: _spell(parts[found[1]]), self.text)
+        text = _FIELD.sub(lambda found: _format(parts[found[1]]), self.text)
         return PrivateKey(
             text, self.text, _FIELD.sub(lambda found: str(parts[found[1]]), self.text)
         )
@@ -101,7 +101,7 @@ def _attributes(kind: type) -> Iterator[str]:
         yield from ("name", "value")
 
 
-def _spell(value: object) -> str:
+def _format(value: object) -> str:
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, Decimal | float):

@@ -15,14 +15,14 @@ from temporalio.common import RawValue
 
 from resilience._internal.codec import Codec, codec_for
 from resilience.errors import InvalidInput, UnreadablePayload
-from resilience.telemetry.redaction import describe_refusal
+from resilience.telemetry.redaction import describe_error
 
 T = TypeVar("T")
 
-LARGEST_JSON = 2**20
+MAX_JSON = 2**20
 """Of an input or a result. Temporal's own limit is twice this, and going over it wedges a job."""
 
-LARGEST_PAYLOAD = 2**19
+MAX_PAYLOAD = 2**19
 """Of what a bookmark is resumed with."""
 
 BEGIN = "resilience.begin"
@@ -88,7 +88,7 @@ class Request:
     attempt: int = 1
     elapsed: float = 0
     may_run: bool = False
-    largest_result: int = LARGEST_JSON
+    largest_result: int = MAX_JSON
 
 
 @dataclass(frozen=True)
@@ -148,12 +148,12 @@ def unpack(kind: type[T], value: RawValue) -> T:
 
 
 def encode(
-    write: Callable[[object], str], value: object, what: str, largest: int = LARGEST_JSON
+    write: Callable[[object], str], value: object, what: str, largest: int = MAX_JSON
 ) -> str:
     try:
         json = write(value)
     except ValueError as error:
-        raise InvalidInput(f"{what} can't be stored: {describe_refusal(error, value)}") from None
+        raise InvalidInput(f"{what} can't be stored: {describe_error(error, value)}") from None
     check_size(json, what, largest)
     return json
 
@@ -171,7 +171,7 @@ def _decode(codec: Codec, json: str, what: str) -> Any:
     try:
         return codec.decode(json)
     except ValueError as error:
-        raise InvalidInput(f"{what} is not valid: {describe_refusal(error, plain(json))}") from None
+        raise InvalidInput(f"{what} is not valid: {describe_error(error, plain(json))}") from None
 
 
 def plain(json: str) -> Any:
@@ -182,6 +182,6 @@ def plain(json: str) -> Any:
         return json
 
 
-def check_size(json: str, what: str, largest: int = LARGEST_JSON) -> None:
+def check_size(json: str, what: str, largest: int = MAX_JSON) -> None:
     if (size := len(json.encode(errors="replace"))) > largest:
         raise InvalidInput(f"{what} is {size:,} bytes of JSON, and the limit is {largest:,}")

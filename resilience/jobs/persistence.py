@@ -11,7 +11,7 @@ T = TypeVar("T")
 Operation = Literal["run", "resume", "enqueue", "cancel", "retry", "status"]
 
 
-async def persist(operation: Operation, call: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(operation: Operation, call: Callable[[], Awaitable[T]]) -> T:
     """Retry `call` as the job named `operation`."""
     answer: T | JobError | UnreadablePayload = await _RETRIED[operation](call)
     if isinstance(answer, JobError | UnreadablePayload):

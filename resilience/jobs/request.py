@@ -16,7 +16,7 @@ from resilience.jobs.lock_keys import KeyTemplate
 from resilience.temporal.converter import JSONConverter
 from resilience.temporal.starting import Headers
 
-LONGEST_ID = 255
+MAX_ID = 255
 MAX_ID_BYTES = 1000
 """Temporal's limit, for an id and for a name."""
 WORKFLOW = "__temporal_workflow_definition"
@@ -156,8 +156,8 @@ def new_id(name: str) -> str:
 
 
 def checked_id(id: object, what: str = "a job's id") -> str:
-    if not (isinstance(id, str) and 0 < len(id) <= LONGEST_ID and id.isprintable()):
-        raise InvalidInput(f"{what} should be 1 to {LONGEST_ID} printable characters")
+    if not (isinstance(id, str) and 0 < len(id) <= MAX_ID and id.isprintable()):
+        raise InvalidInput(f"{what} should be 1 to {MAX_ID} printable characters")
     return id
 
 

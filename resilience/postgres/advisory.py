@@ -12,12 +12,12 @@ from psycopg import AsyncConnection, Connection, errors
 from psycopg.pq import TransactionStatus
 
 from resilience import settings
-from resilience._internal.durations import DurationLike, seconds, spell
-from resilience._internal.sync_bridge import Gate, run_blocking
+from resilience._internal.durations import DurationLike, format_duration, seconds
+from resilience._internal.sync_bridge import FairSemaphore, run_blocking
 from resilience.errors import LockTimeout, SetupError
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments, shown
-from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
+from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, RawConnection
 from resilience.telemetry import locks as telemetry
 
 _REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
@@ -39,7 +39,7 @@ _REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
     ),
 }
 
-_turns: "WeakValueDictionary[tuple[object, str], Gate]" = WeakValueDictionary()
+_turns: "WeakValueDictionary[tuple[object, str], FairSemaphore]" = WeakValueDictionary()
 _turns_mutex = threading.Lock()
 _held: ContextVar[tuple["AdvisoryLock", ...]] = ContextVar("held", default=())
 """The locks that this task or thread is inside, which it may take again."""
@@ -65,21 +65,21 @@ def advisory_lock(
     if not isinstance(connection, Connection | AsyncConnection):
         raise TypeError(f"advisory_lock needs a psycopg 3 connection, not {type(connection)}")
     patience = math.inf if timeout is None else seconds(timeout)
-    return AdvisoryLock(Session(connection), key, patience, shared)
+    return AdvisoryLock(RawConnection(connection), key, patience, shared)
 
 
 def timed_out(key: LockKey, timeout: float) -> LockTimeout:
-    return LockTimeout(f"the lock {key!r} was not free within {spell(timeout)}")
+    return LockTimeout(f"the lock {key!r} was not free within {format_duration(timeout)}")
 
 
 class AdvisoryLock:
     """One key on one connection, as a context manager."""
 
-    def __init__(self, session: Session, key: LockKey, timeout: float, shared: bool) -> None:
+    def __init__(self, session: RawConnection, key: LockKey, timeout: float, shared: bool) -> None:
         self._session = session
         self._key = key
         self._shared = shared
-        self.turn: Gate | None = None
+        self.turn: FairSemaphore | None = None
         self._has_savepoint = False
         self._timeout = timeout
         self._call = f"{'_shared' if shared else ''}({as_arguments(key)})"
@@ -120,10 +120,10 @@ class AdvisoryLock:
         """Wait for other tasks and threads on this connection, which the server would let in."""
         name = (self._session.pgconn, self._call)
         with _turns_mutex:
-            turn = _turns.setdefault(name, Gate(1))
+            turn = _turns.setdefault(name, FairSemaphore(1))
         if self._shared or any(held.turn is turn for held in _held.get()):
             return True
-        if not await turn.enter(self._timeout, is_async=self._session.is_async):
+        if not await turn.acquire(self._timeout, is_async=self._session.is_async):
             return False
         self.turn = turn
         _held.set((*_held.get(), self))
@@ -133,7 +133,7 @@ class AdvisoryLock:
         if turn := self.turn:
             self.turn = None
             _held.set(tuple(held for held in _held.get() if held.turn))
-            turn.leave()
+            turn.release()
 
     async def acquire(self) -> bool:
         """False if the time ran out."""
@@ -169,9 +169,11 @@ class AdvisoryLock:
         attempt = f"ELSE pg_try_advisory_lock{self._call}::text END"
         # A pooler gives its client a backend id of its own.
         pooler = f"WHEN pg_backend_pid() <> {session.pgconn.backend_pid} THEN 'pooler'"
-        answer = await session.ask(f"SELECT CASE {checks} {pooler} {attempt}", ANSWER_TIMEOUT)
+        answer = await session.fetch_value(
+            f"SELECT CASE {checks} {pooler} {attempt}", ANSWER_TIMEOUT
+        )
         if answer == "pooler" and settings.current().postgres.session_pooler:
-            answer = await session.ask(f"SELECT CASE {checks} {attempt}", ANSWER_TIMEOUT)
+            answer = await session.fetch_value(f"SELECT CASE {checks} {attempt}", ANSWER_TIMEOUT)
         return answer
 
     async def _wait(self) -> bool:
@@ -228,7 +230,7 @@ class AdvisoryLock:
             step_out = (
                 f"ROLLBACK TO resilience_lock; {release}" if release else "ROLLBACK AND CHAIN;"
             )
-            held = await session.ask(step_out + unlock, CLEANUP_TIMEOUT)
+            held = await session.fetch_value(step_out + unlock, CLEANUP_TIMEOUT)
             with suppress(errors.InvalidSavepointSpecification):
                 await session.run("RELEASE transaction_had_failed", deadline - monotonic())
             return held == "t"
@@ -238,4 +240,4 @@ class AdvisoryLock:
                 f"SELECT pg_try_advisory_xact_lock{self._call}"
                 f" WHERE pg_current_xact_id_if_assigned() IS NOT NULL; {unlock}"
             )
-        return await session.ask(release + unlock, CLEANUP_TIMEOUT) == "t"
+        return await session.fetch_value(release + unlock, CLEANUP_TIMEOUT) == "t"

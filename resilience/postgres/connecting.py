@@ -10,11 +10,11 @@ from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingEr
 from psycopg.conninfo import conninfo_to_dict
 
 from resilience import settings
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SettingsError
 from resilience.policy.faults import is_transient
-from resilience.postgres.lending import Baseline, OwnSession
-from resilience.postgres.raw import ANSWER_TIMEOUT, NoAnswer, Session
+from resilience.postgres.lending import Baseline, PooledConnection
+from resilience.postgres.raw import ANSWER_TIMEOUT, NoAnswer, RawConnection
 from resilience.settings.postgres_url import for_libpq
 
 _DEFAULTS = {
@@ -63,12 +63,14 @@ class Server:
         self._parameters = parameters(configured_url() if url is None else url)
         self._follows_settings = url is None
 
-    async def connect(self, *, is_async: bool) -> OwnSession:
+    async def connect(self, *, is_async: bool) -> PooledConnection:
         """Open a connection. Raises `ServerFull` if it only has to wait for another to close."""
         connection = await self._log_in(AsyncConnection if is_async else Connection)
-        session = Session(connection)
+        session = RawConnection(connection)
         try:
-            facts = await session.ask(_SET_UP.format(session.pgconn.backend_pid), ANSWER_TIMEOUT)
+            facts = await session.fetch_value(
+                _SET_UP.format(session.pgconn.backend_pid), ANSWER_TIMEOUT
+            )
         except BaseException as error:
             session.pgconn.finish()
             # A full pooler accepts the login, and then holds the first statement back.
@@ -77,13 +79,13 @@ class Server:
             raise
         is_direct, is_read_committed, session_settings = json.loads(facts or "")
         baseline = Baseline.of(session, is_direct, is_read_committed, session_settings or {})
-        return OwnSession.taking_over(connection, baseline, is_async=is_async)
+        return PooledConnection.taking_over(connection, baseline, is_async=is_async)
 
     async def _log_in(self, kind: Any) -> Any:
         while True:
             tried = self._parameters
             try:
-                return await settle(kind.connect(**tried))
+                return await maybe_await(kind.connect(**tried))
             except OperationalError as error:
                 if _says_full(error):
                     raise ServerFull(str(error)) from None
@@ -135,6 +137,6 @@ def parameters(url: str) -> dict[str, Any]:
     return {k: v for k, v in ours.items() if not os.environ.get(_VARIABLES.get(k, ""))} | given
 
 
-async def is_read_only(session: Session) -> bool:
+async def is_read_only(session: RawConnection) -> bool:
     """A standby answers a ping as well as a primary does."""
-    return await session.ask("SHOW transaction_read_only", ANSWER_TIMEOUT) == "on"
+    return await session.fetch_value("SHOW transaction_read_only", ANSWER_TIMEOUT) == "on"

@@ -16,7 +16,7 @@ from resilience._internal.contexts import context_manager
 from resilience._internal.sync_bridge import interrupt, pause, run_blocking
 from resilience.errors import LockLost
 from resilience.postgres.keys import LockKey, shown
-from resilience.postgres.lending import ConnectionReturned, Loan, OwnSession
+from resilience.postgres.lending import ConnectionReturned, Loan, PooledConnection
 from resilience.postgres.raw import ANSWER_TIMEOUT
 from resilience.telemetry import locks as telemetry
 
@@ -36,7 +36,7 @@ class LossInterrupt(BaseException):
 class Lease:
     """A lock that is held, from the start of its block to the end."""
 
-    def __init__(self, session: OwnSession, key: LockKey, *, cancel_on_loss: bool) -> None:
+    def __init__(self, session: PooledConnection, key: LockKey, *, cancel_on_loss: bool) -> None:
         self.session = session
         self.loan = Loan(session)
         self.key = key

@@ -25,7 +25,7 @@ from psycopg.pq.abc import PGconn
 
 from resilience._internal.nesting import collecting, note_loan
 from resilience.errors import Permanent
-from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, Session
+from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, RawConnection
 from resilience.settings import current
 
 # DISCARD ALL, spelled out so that it can share a round trip with COMMIT. It then also reaches the
@@ -60,7 +60,11 @@ class Baseline:
 
     @classmethod
     def of(
-        cls, session: Session, is_direct: bool, is_read_committed: bool, settings: dict[str, str]
+        cls,
+        session: RawConnection,
+        is_direct: bool,
+        is_read_committed: bool,
+        settings: dict[str, str],
     ) -> Self:
         """`settings` are those that we or a pooler have SET, which RESET ALL would lose."""
         calls = [
@@ -80,7 +84,7 @@ class Baseline:
         )
 
 
-class OwnSession(Session):
+class PooledConnection(RawConnection):
     """A connection that we opened. Users' code reaches it only through a `Loan`."""
 
     def __init__(self, pgconn: PGconn, baseline: Baseline, *, is_async: bool) -> None:
@@ -100,7 +104,7 @@ class OwnSession(Session):
         pgconn, connection.pgconn = connection.pgconn, _DETACHED
         return cls(pgconn, baseline, is_async=is_async)
 
-    def for_next_user(self, *, is_async: bool) -> "OwnSession":
+    def for_next_user(self, *, is_async: bool) -> "PooledConnection":
         if self.was_lent or is_async != self.is_async:
             return self.taking_over(self.connection, self.baseline, is_async=is_async)
         return self
@@ -183,7 +187,7 @@ def _assignments(settings: Mapping[str, str]) -> str:
 class Loan:
     """One borrower's use of a session, from now until `end()` or the end of a `with` block."""
 
-    def __init__(self, session: OwnSession) -> None:
+    def __init__(self, session: PooledConnection) -> None:
         self._session, pgconn = session, session.pgconn
         session.was_lent = session.needs_reset = True
         self._handlers = pgconn.notice_handler, pgconn.notify_handler
@@ -231,7 +235,7 @@ class Loan:
         """End the loan between two statements, and refuse to commit work that is half done."""
         session = self._session
         busy = session.is_busy
-        idle = not busy or await session.take_turn(ANSWER_TIMEOUT)
+        idle = not busy or await session.lock_connection(ANSWER_TIMEOUT)
         self.end()
         if busy and idle:
             session.connection.lock.release()
@@ -255,7 +259,7 @@ class _Lent:
     """What a borrower's connection object adds to psycopg's. All of psycopg's I/O is in `wait`."""
 
     pgconn: PGconn
-    session: OwnSession
+    session: PooledConnection
     loan: Loan | None
 
     def wait(self: Any, gen: Generator[Any, Any, Any], *args: Any, **kwargs: Any) -> Any:

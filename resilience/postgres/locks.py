@@ -9,12 +9,12 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 from resilience._internal.contexts import async_context_manager
-from resilience._internal.sync_bridge import Gate
+from resilience._internal.sync_bridge import FairSemaphore
 from resilience.errors import LockTimeout, Permanent
 from resilience.postgres.advisory import AdvisoryLock, timed_out
 from resilience.postgres.keys import LockKey, as_arguments, spellings
 from resilience.postgres.lease import TIMEOUTS, Lease, LossInterrupt
-from resilience.postgres.lending import OwnSession
+from resilience.postgres.lending import PooledConnection
 from resilience.postgres.pool import Pool, PoolTimeout
 from resilience.telemetry import locks as telemetry
 
@@ -30,7 +30,7 @@ class Locks:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._queues: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+        self._queues: WeakValueDictionary[str, FairSemaphore] = WeakValueDictionary()
         self._mutex = threading.Lock()
 
     @async_context_manager
@@ -39,7 +39,7 @@ class Locks:
     ) -> AsyncGenerator[Lease]:
         since = monotonic()
         queue = self._queue_for(key, shared)
-        if not await queue.enter(timeout, is_async=is_async):
+        if not await queue.acquire(timeout, is_async=is_async):
             raise _timed_out(key, timeout, since)
         try:
             session, lock = await self._acquire(key, shared, timeout, since, is_async)
@@ -64,22 +64,22 @@ class Locks:
                     _holding.reset(holding)
                 await self._release(lease, lock, failure)
         finally:
-            queue.leave()
+            queue.release()
 
-    def _queue_for(self, key: LockKey, shared: bool) -> Gate:
+    def _queue_for(self, key: LockKey, shared: bool) -> FairSemaphore:
         """This process's takers of one key queue here, so that only the first needs a connection."""
-        gate = Gate(1)
+        semaphore = FairSemaphore(1)
         with self._mutex:
-            return gate if shared else self._queues.setdefault(as_arguments(key), gate)
+            return semaphore if shared else self._queues.setdefault(as_arguments(key), semaphore)
 
     async def _acquire(
         self, key: LockKey, shared: bool, timeout: float, since: float, is_async: bool
-    ) -> tuple[OwnSession, AdvisoryLock]:
+    ) -> tuple[PooledConnection, AdvisoryLock]:
         deadline = since + timeout
         while True:
             left = max(deadline - monotonic(), 0)
             try:
-                session = await self._pool.take(
+                session = await self._pool.acquire(
                     left, is_async=is_async, for_lock=True, overdraw=_holding.get()
                 )
             except PoolTimeout as error:
@@ -95,9 +95,9 @@ class Locks:
                     return session, lock
             except BaseException:
                 session.close()
-                await self._pool.give_back(session)
+                await self._pool.release(session)
                 raise
-            await self._pool.give_back(session)
+            await self._pool.release(session)
             if monotonic() >= deadline:
                 raise _timed_out(key, timeout, since)
 
@@ -115,7 +115,7 @@ class Locks:
             lease.dismiss_keeper()
             if not released:
                 session.close()
-            await self._pool.give_back(session, failure)
+            await self._pool.release(session, failure)
 
 
 async def _commit(lease: Lease) -> None:

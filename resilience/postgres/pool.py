@@ -13,12 +13,12 @@ from time import monotonic
 from psycopg import OperationalError, errors
 from psycopg.pq import TransactionStatus
 
-from resilience._internal.durations import spell
-from resilience._internal.sync_bridge import Gate, pause
+from resilience._internal.durations import format_duration
+from resilience._internal.sync_bridge import FairSemaphore, pause
 from resilience.errors import SetupError, Transient
 from resilience.policy.faults import sqlstate
 from resilience.postgres.connecting import Server, ServerFull
-from resilience.postgres.lending import OwnSession
+from resilience.postgres.lending import PooledConnection
 from resilience.postgres.raw import CLEANUP_TIMEOUT
 
 TRUSTED_FOR = 1.0
@@ -48,34 +48,36 @@ class Pool:
 
     def _start_afresh(self) -> None:
         self._pid = os.getpid()
-        self._gates = {for_lock: Gate(self._size) for for_lock in (False, True)}
-        self._full_server_queue = Gate(1)
-        self._idle: deque[tuple[OwnSession, float]] = deque()
+        self._semaphores = {for_lock: FairSemaphore(self._size) for for_lock in (False, True)}
+        self._full_server_queue = FairSemaphore(1)
+        self._idle: deque[tuple[PooledConnection, float]] = deque()
 
-    async def take(
+    async def acquire(
         self, timeout: float, *, is_async: bool, for_lock: bool = False, overdraw: bool = False
-    ) -> OwnSession:
+    ) -> PooledConnection:
         """A live connection, which must be given back. `overdraw` goes past the size, if need be."""
         if self._closed:
             raise SetupError("the database has been closed")
         if self._pid != os.getpid():  # after a fork, the sockets are the parent's
             self._start_afresh()
-        gate, deadline = self._gates[for_lock], monotonic() + timeout
+        semaphore, deadline = self._semaphores[for_lock], monotonic() + timeout
         if overdraw:
-            gate.push_in()
-        elif not await gate.enter(timeout, is_async=is_async):
-            raise PoolTimeout(f"all {self._size} connections were in use for {spell(timeout)}")
+            semaphore.acquire_beyond_limit()
+        elif not await semaphore.acquire(timeout, is_async=is_async):
+            raise PoolTimeout(
+                f"all {self._size} connections were in use for {format_duration(timeout)}"
+            )
         try:
             session = await self._find(deadline, is_async)
         except BaseException:
-            gate.leave()
+            semaphore.release()
             raise
         session.holds_lock = for_lock
         return session
 
-    async def give_back(self, session: OwnSession, error: BaseException | None = None) -> None:
+    async def release(self, session: PooledConnection, error: BaseException | None = None) -> None:
         """Roll back and reset. Never raises but for a cancellation, and never hangs."""
-        gate, session.holds_lock = self._gates[session.holds_lock], False
+        semaphore, session.holds_lock = self._semaphores[session.holds_lock], False
         # A write that was refused shows a server that is no longer the primary.
         demoted = error is not None and sqlstate(error) == "25006"
         reusable = False
@@ -90,7 +92,7 @@ class Pool:
                 self._idle.append((session, monotonic()))
             else:
                 session.close()
-            gate.leave()
+            semaphore.release()
 
     def close(self) -> None:
         self._closed = True
@@ -101,7 +103,7 @@ class Pool:
         """Close the connections that have been idle for long."""
         self._close_idle(MAX_IDLE, keep=1)
 
-    async def _find(self, deadline: float, is_async: bool) -> OwnSession:
+    async def _find(self, deadline: float, is_async: bool) -> PooledConnection:
         """Reuse a connection or open one. While the server is full, wait for one of ours."""
         must_queue = self._full_server_queue.is_full
         while True:
@@ -116,17 +118,17 @@ class Pool:
                     raise PoolTimeout("the server had no room for another connection") from error
                 must_queue = True
 
-    async def _wait_for_idle(self, deadline: float, is_async: bool) -> OwnSession | None:
+    async def _wait_for_idle(self, deadline: float, is_async: bool) -> PooledConnection | None:
         deadline = min(deadline, monotonic() + FULL_SERVER_PAUSE)
-        if await self._full_server_queue.enter(max(deadline - monotonic(), 0), is_async=is_async):
+        if await self._full_server_queue.acquire(max(deadline - monotonic(), 0), is_async=is_async):
             try:
                 while not self._idle and monotonic() < deadline:
                     await pause(0.005, is_async=is_async)
             finally:
-                self._full_server_queue.leave()
+                self._full_server_queue.release()
         return await self._reuse(is_async)
 
-    async def _reuse(self, is_async: bool) -> OwnSession | None:
+    async def _reuse(self, is_async: bool) -> PooledConnection | None:
         self.close_spare()
         while True:
             try:

@@ -36,7 +36,7 @@ class NoAnswer(OperationalError):
     """The server did not answer a statement of ours in time."""
 
 
-class Session:
+class RawConnection:
     def __init__(self, connection: AnyConnection) -> None:
         self.connection = connection
         self.pgconn = connection.pgconn
@@ -79,7 +79,7 @@ class Session:
         literal = pq.Escaping(self.pgconn).escape_literal(text.encode(self.encoding))
         return literal.decode(self.encoding)
 
-    async def ask(self, sql: str, timeout: float = math.inf) -> str | None:
+    async def fetch_value(self, sql: str, timeout: float = math.inf) -> str | None:
         """Run statements. Returns the first value of the last one that has rows."""
         for result in reversed(await self.run(sql, timeout)):
             if result.ntuples:
@@ -95,9 +95,9 @@ class Session:
     async def exchange(self, sql: str, timeout: float = math.inf) -> list[PGresult]:
         """Run statements. An exchange that is cut short leaves the connection abandoned."""
         deadline = time.monotonic() + timeout
-        if not await self.take_turn(timeout):
+        if not await self.lock_connection(timeout):
             raise OperationalError("the connection is busy with another query")
-        return await self._run_in_turn(sql, deadline)
+        return await self._run_locked(sql, deadline)
 
     def raise_any(self, results: list[PGresult]) -> None:
         for result in results:
@@ -107,12 +107,10 @@ class Session:
     async def ping(self, timeout: float) -> None:
         """Make a round trip that leaves any transaction as it is. A busy connection needs none."""
         busy = self.status == TransactionStatus.ACTIVE or self.pgconn.pipeline_status
-        if not busy and await self.take_turn(0):
+        if not busy and await self.lock_connection(0):
             self._is_pinging = True
             try:
-                results = await self._run_in_turn(
-                    self._ping_statement(), time.monotonic() + timeout
-                )
+                results = await self._run_locked(self._ping_statement(), time.monotonic() + timeout)
             finally:
                 self._is_pinging = False
             self.raise_any(results)
@@ -120,7 +118,7 @@ class Session:
     def _ping_statement(self) -> str:
         return ""
 
-    async def take_turn(self, timeout: float) -> bool:
+    async def lock_connection(self, timeout: float) -> bool:
         """Acquire the lock that psycopg holds for each statement. False if the time ran out."""
         if isinstance(self.connection, Connection):
             return self.connection.lock.acquire(timeout=-1 if timeout == math.inf else timeout)
@@ -132,7 +130,7 @@ class Session:
         except TimeoutError:
             return False
 
-    async def _run_in_turn(self, sql: str, deadline: float) -> list[PGresult]:
+    async def _run_locked(self, sql: str, deadline: float) -> list[PGresult]:
         was_idle = self.status == TransactionStatus.IDLE
         try:
             exchange = self._exchange(sql.encode(self.encoding), deadline)
@@ -141,7 +139,7 @@ class Session:
             else:
                 results = waiting.wait(exchange, self.pgconn.socket, _TICK)
         except BaseException:
-            self.abandon(in_turn=True)
+            self.abandon(locked=True)
             if was_idle:
                 _closed_while_idle.add(self.pgconn)
             raise
@@ -201,7 +199,7 @@ class Session:
         else:
             self.pgconn.finish()
 
-    def abandon(self, *, in_turn: bool = False) -> None:
+    def abandon(self, *, locked: bool = False) -> None:
         """End the session, and with it every lock that it may hold.
 
         psycopg leaves `with connection:` in silence once it knows that the connection is closed,
@@ -211,7 +209,7 @@ class Session:
         self.cut()
         if self.status == TransactionStatus.IDLE:
             _closed_while_idle.add(self.pgconn)
-        if not self.has_uncommitted_work and (in_turn or not self.connection.lock.locked()):
+        if not self.has_uncommitted_work and (locked or not self.connection.lock.locked()):
             self.pgconn.finish()
 
     @contextmanager

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 from psycopg import OperationalError, errors
 from psycopg.pq import TransactionStatus
 
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import Permanent
-from resilience.postgres.lending import Loan, OwnSession
+from resilience.postgres.lending import Loan, PooledConnection
 from resilience.postgres.raw import AnyConnection
 
-LONGEST_KEY = 2000
+MAX_KEY = 2000
 _PRUNE_EVERY = 60.0
 _PRUNE_AT_ONCE = 1000
 
@@ -52,7 +52,7 @@ class Receipts:
         self._next_prune = 0.0
 
     async def commit_once(
-        self, session: OwnSession, keys: Sequence[str], work: Callable[[AnyConnection], Any]
+        self, session: PooledConnection, keys: Sequence[str], work: Callable[[AnyConnection], Any]
     ) -> str:
         """Run `work`, which returns JSON, unless a key has a receipt. The caller rolls back."""
         await self._prune(session)
@@ -62,32 +62,32 @@ class Receipts:
                 return stored
         with Loan(session) as loan:
             vars(loan.connection).update(commit=_refuse, rollback=_refuse)
-            result: str = await settle(work(loan.connection))
+            result: str = await maybe_await(work(loan.connection))
             await loan.end_for_commit()
         await _seal(session, keys, result)
         return result
 
-    async def look_up(self, session: OwnSession, keys: Sequence[str]) -> str | None:
+    async def look_up(self, session: PooledConnection, keys: Sequence[str]) -> str | None:
         query = _CONFIRM.format(keys=", ".join(map(session.quote, keys)))
-        return await session.ask(_READ_COMMITTED.format(query))
+        return await session.fetch_value(_READ_COMMITTED.format(query))
 
-    async def _claim(self, session: OwnSession, keys: Sequence[str]) -> bool:
+    async def _claim(self, session: PooledConnection, keys: Sequence[str]) -> bool:
         """Begin a transaction. Returns whether every key is now its own."""
         claims = (f"resilience.claim({session.quote(key)}, {self._retention})" for key in keys)
         try:
-            return await session.ask(_CLAIM.format(claims=", ".join(claims))) == "f"
+            return await session.fetch_value(_CLAIM.format(claims=", ".join(claims))) == "f"
         except errors.SerializationFailure:  # a rival committed after our snapshot was taken
             return False
 
-    async def _prune(self, session: OwnSession) -> None:
+    async def _prune(self, session: PooledConnection) -> None:
         if monotonic() >= self._next_prune:
             self._next_prune = monotonic() + min(_PRUNE_EVERY, self._retention)
             prune = f"SELECT resilience.prune_receipts({_PRUNE_AT_ONCE})"
-            if await session.ask(_READ_COMMITTED.format(prune)) == str(_PRUNE_AT_ONCE):
+            if await session.fetch_value(_READ_COMMITTED.format(prune)) == str(_PRUNE_AT_ONCE):
                 self._next_prune = 0.0
 
 
-async def _seal(session: OwnSession, keys: Sequence[str], result: str) -> None:
+async def _seal(session: PooledConnection, keys: Sequence[str], result: str) -> None:
     """Store the result, and commit."""
     same_user = session.pgconn.parameter_status(b"session_authorization") == session.baseline.user
     user = "" if same_user else "SET LOCAL SESSION AUTHORIZATION DEFAULT;"
@@ -116,8 +116,8 @@ async def _seal(session: OwnSession, keys: Sequence[str], result: str) -> None:
 
 
 def check_key(key: str) -> None:
-    if not isinstance(key, str) or not 0 < len(key.encode()) <= LONGEST_KEY or "\0" in key:
-        raise ValueError(f"a receipt's key is a string of 1 to {LONGEST_KEY} bytes, with no NUL")
+    if not isinstance(key, str) or not 0 < len(key.encode()) <= MAX_KEY or "\0" in key:
+        raise ValueError(f"a receipt's key is a string of 1 to {MAX_KEY} bytes, with no NUL")
 
 
 def _refuse() -> NoReturn:

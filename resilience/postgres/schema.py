@@ -7,7 +7,7 @@ from psycopg import errors
 
 from resilience.errors import SetupError
 from resilience.postgres.keys import as_arguments
-from resilience.postgres.raw import Session
+from resilience.postgres.raw import RawConnection
 
 _PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});
@@ -42,13 +42,13 @@ def script() -> str:
     return _PREAMBLE + "".join(_STEP.format(*step) for step in migrations().items()) + "\nCOMMIT;"
 
 
-async def installed_version(session: Session) -> int:
-    if await session.ask("SELECT to_regclass('resilience.migrations')") is None:
+async def installed_version(session: RawConnection) -> int:
+    if await session.fetch_value("SELECT to_regclass('resilience.migrations')") is None:
         return 0
-    return int(await session.ask("SELECT max(version) FROM resilience.migrations") or 0)
+    return int(await session.fetch_value("SELECT max(version) FROM resilience.migrations") or 0)
 
 
-async def migrate(session: Session) -> None:
+async def migrate(session: RawConnection) -> None:
     """A newer schema is left alone: workers of two releases run side by side in a deploy."""
     try:
         if await installed_version(session) < max(migrations()):

@@ -12,18 +12,18 @@ from resilience import settings
 from resilience._internal.codec import result_codec
 from resilience._internal.contexts import async_context_manager
 from resilience._internal.durations import DurationLike, seconds
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import Permanent
 from resilience.postgres import schema
 from resilience.postgres.connecting import Server
 from resilience.postgres.keys import LockKey
 from resilience.postgres.lease import Lease
-from resilience.postgres.lending import Loan, OwnSession
+from resilience.postgres.lending import Loan, PooledConnection
 from resilience.postgres.locks import Locks
 from resilience.postgres.pool import Pool
-from resilience.postgres.raw import AnyConnection, Session
+from resilience.postgres.raw import AnyConnection, RawConnection
 from resilience.postgres.receipts import CommitUnconfirmed, Receipts, check_key
-from resilience.telemetry.redaction import describe_refusal
+from resilience.telemetry.redaction import describe_error
 
 
 class Store:
@@ -44,16 +44,16 @@ class Store:
         self.pool.close()
 
     @async_context_manager
-    async def session(self, *, is_async: bool) -> AsyncGenerator[OwnSession]:
+    async def session(self, *, is_async: bool) -> AsyncGenerator[PooledConnection]:
         """A pooled connection. What is left open on it is rolled back."""
-        session, failure = await self.pool.take(self._timeout, is_async=is_async), None
+        session, failure = await self.pool.acquire(self._timeout, is_async=is_async), None
         try:
             yield session
         except BaseException as error:
             failure = error
             raise
         finally:
-            await self.pool.give_back(session, failure)
+            await self.pool.release(session, failure)
 
     @async_context_manager
     async def connection(self, *, is_async: bool) -> AsyncGenerator[Any]:
@@ -74,7 +74,7 @@ class Store:
         limit = math.inf if timeout is None else seconds(timeout)
         return self._locks.hold(key, limit, shared, cancel_on_loss, is_async=is_async)
 
-    async def migrate(self, session: Session) -> None:
+    async def migrate(self, session: RawConnection) -> None:
         if not self.migrated:
             await schema.migrate(session)
             self.migrated = True
@@ -95,13 +95,13 @@ class Store:
             called = work(connection, *args, **kwargs)
             if is_async and not isawaitable(called):
                 raise TypeError("nothing was committed: an AsyncDatabase needs `async def` work")
-            result = await settle(called)
+            result = await maybe_await(called)
             try:
                 return codec.encode(result)
             except ValueError as error:
                 raise Permanent(
                     "nothing was committed: the work's result can't be stored as its return type: "
-                    + describe_refusal(error, result)
+                    + describe_error(error, result)
                 ) from None
 
         return codec.decode(await self.once_as_json([key], encoded, on, is_async=is_async))

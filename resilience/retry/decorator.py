@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeVar, Unpack, overload
 
 from resilience._internal.nesting import Collected, collecting, tell_outer_layer
-from resilience.attempts.config import ACTIVITY, Guard
+from resilience.attempts.config import ACTIVITY, RetryConfig
 from resilience.policy.policy import RetryKeys
 from resilience.retry.plain import Call
 from resilience.temporal import context
@@ -33,10 +33,10 @@ def resilient(function: Any = None, /, *, name: str | None = None, **keys: Any) 
     if isinstance(function, staticmethod | classmethod):
         return type(function)(resilient(function.__func__, name=name, **keys))
     wrap = _wrap_async if is_async(function) else _wrap_sync
-    guard = Guard(name, keys, getattr(function, "__name__", type(function).__name__))
+    config = RetryConfig(name, keys, getattr(function, "__name__", type(function).__name__))
     disguised = wrap is _wrap_sync and inspect.iscoroutinefunction(inspect.unwrap(function))
-    wrapper = wrap(_refusing_coroutines(function) if disguised else function, guard)
-    guard.attach(functools.update_wrapper(wrapper, function))
+    wrapper = wrap(_refusing_coroutines(function) if disguised else function, config)
+    config.attach(functools.update_wrapper(wrapper, function))
     return wrapper
 
 
@@ -65,11 +65,11 @@ def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _check_settings(guard: Guard, is_activity: bool) -> bool:
+def _check_settings(config: RetryConfig, is_activity: bool) -> bool:
     """Meet a wrong setting at the first call, not in an outage. A workflow may not read files."""
     if context.in_workflow():
         return False
-    guard.policy()
+    config.policy()
     if is_activity:
         from resilience.attempts.breaker import Outages
 
@@ -77,25 +77,25 @@ def _check_settings(guard: Guard, is_activity: bool) -> bool:
     return True
 
 
-def _as_activity(guard: Guard, definition: Any, arguments: object) -> Any:
+def _as_activity(config: RetryConfig, definition: Any, arguments: object) -> Any:
     if not context.in_activity():
         return None
     from resilience.temporal.activity_host import ActivityAttempt
 
-    return ActivityAttempt.of_running(guard, definition.name, arguments)
+    return ActivityAttempt.of_running(config, definition.name, arguments)
 
 
 # The two wrappers are the cost of every successful call, so they call nothing that they needn't.
 
 
-def _wrap_sync(function: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
+def _wrap_sync(function: Callable[..., Any], config: RetryConfig) -> Callable[..., Any]:
     checked = False
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal checked
         if not checked:
-            checked = _check_settings(guard, ACTIVITY in marks)
-        if ACTIVITY in marks and (attempt := _as_activity(guard, marks[ACTIVITY], (args, kwargs))):
+            checked = _check_settings(config, ACTIVITY in marks)
+        if ACTIVITY in marks and (attempt := _as_activity(config, marks[ACTIVITY], (args, kwargs))):
             return attempt.run_blocking(functools.partial(function, *args, **kwargs))
         started = monotonic()
         collected: Collected = {}
@@ -108,20 +108,20 @@ def _wrap_sync(function: Callable[..., Any], guard: Guard) -> Callable[..., Any]
             collecting.reset(token)
             if collected:
                 tell_outer_layer(collected)
-        return Call(guard, function, args, kwargs, started, collected, failure).retry()
+        return Call(config, function, args, kwargs, started, collected, failure).retry()
 
     marks = vars(wrapper)
     return wrapper
 
 
-def _wrap_async(function: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
+def _wrap_async(function: Callable[..., Any], config: RetryConfig) -> Callable[..., Any]:
     checked = False
 
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal checked
         if not checked:
-            checked = _check_settings(guard, ACTIVITY in marks)
-        if ACTIVITY in marks and (attempt := _as_activity(guard, marks[ACTIVITY], (args, kwargs))):
+            checked = _check_settings(config, ACTIVITY in marks)
+        if ACTIVITY in marks and (attempt := _as_activity(config, marks[ACTIVITY], (args, kwargs))):
             return await attempt.run(functools.partial(function, *args, **kwargs))
         started = monotonic()
         collected: Collected = {}
@@ -137,7 +137,7 @@ def _wrap_async(function: Callable[..., Any], guard: Guard) -> Callable[..., Any
                 pass
             if collected:
                 tell_outer_layer(collected)
-        return await Call(guard, function, args, kwargs, started, collected, failure).retry_async()
+        return await Call(config, function, args, kwargs, started, collected, failure).retry_async()
 
     marks = vars(wrapper)
     return wrapper

@@ -11,7 +11,7 @@ from stamina.instrumentation import RetryDetails, get_on_retry_hooks, set_on_ret
 from stamina.typing import RetryHook
 
 from resilience._internal import nesting
-from resilience.attempts.config import Guard
+from resilience.attempts.config import RetryConfig
 from resilience.policy.faults import is_cancellation, sqlstate
 from resilience.policy.policy import GiveUp, Retry, decide
 from resilience.telemetry.redaction import Redacted
@@ -23,7 +23,7 @@ ABORTED_TRANSACTION = "25P02"
 
 @dataclass
 class Call:
-    guard: Guard
+    config: RetryConfig
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -65,8 +65,8 @@ class Call:
 
     def _loop(self, delay: Callable[[BaseException], float]) -> Any:
         _keep_stamina_quiet()
-        attempts = self.guard.policy().max_attempts
-        return stamina.retry_context(delay, attempts, timeout=None, name=_Ours(self.guard.name))
+        attempts = self.config.policy().max_attempts
+        return stamina.retry_context(delay, attempts, timeout=None, name=_Ours(self.config.name))
 
     def _blocking_delay(self, _: BaseException) -> float:
         if not context.in_activity():
@@ -81,10 +81,10 @@ class Call:
             is_cancellation(error)
             or context.in_workflow()
             or context.masks_cancellation(error)
-            or nesting.is_spent(self.guard)
+            or nesting.is_spent(self.config)
         ):
             return False
-        policy, elapsed = self.guard.policy(), monotonic() - self.started
+        policy, elapsed = self.config.policy(), monotonic() - self.started
         if self.attempt > 1 and sqlstate(error) == ABORTED_TRANSACTION:
             # The first error aborted the caller's transaction; only the caller can begin another.
             self.error = previous
@@ -94,7 +94,7 @@ class Call:
         if isinstance(decision, Retry) and nesting.left_statements_behind(self.collected):
             decision = GiveUp("open_transaction")  # only its owner can roll them back
         failed = FailedAttempt(
-            self.guard.name,
+            self.config.name,
             self.attempt,
             policy.max_attempts,
             self.error,
@@ -104,25 +104,25 @@ class Call:
         if isinstance(decision, GiveUp):
             failed.gave_up(decision.reason, elapsed)
             if decision.reason not in ("permanent", "open_transaction"):
-                nesting.tell_outer_layer({self.guard: None})
+                nesting.tell_outer_layer({self.config: None})
             if decision.reason != "permanent" or self.attempt > 1:
                 self._add_note(decision.reason)
             return False
         failed.retry_scheduled(decision.delay)
         self.attempt += 1
-        self.delay = 0.0 if Guard.instant else decision.delay
+        self.delay = 0.0 if RetryConfig.instant else decision.delay
         self.started -= decision.delay - self.delay  # skipped time counts towards max_elapsed
         return True
 
     def _add_note(self, reason: str) -> None:
         attempts = f"{self.attempt} attempt{'s' * (self.attempt > 1)}"
-        note = f"{self.guard.name} gave up after {attempts} ({reason})"
+        note = f"{self.config.name} gave up after {attempts} ({reason})"
         with suppress(AttributeError, TypeError):  # a frozen exception takes no notes
             if note not in getattr(self.error, "__notes__", ()):
                 self.error.add_note(note)
 
     def _recovered(self, result: Any) -> Any:
-        recovered(self.guard.name, self.attempt, monotonic() - self.started)
+        recovered(self.config.name, self.attempt, monotonic() - self.started)
         return result
 
 

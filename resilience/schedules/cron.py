@@ -12,7 +12,7 @@ from resilience.schedules import cron_fields as fields
 from resilience.schedules import day_rules
 from resilience.schedules.calendars import Calendar, Timetable, zone_named
 
-_LONGEST = 1000
+_MAX_LENGTH = 1000
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ _NAMED = {name: text for name, text in vars(Cron).items() if name.startswith("EV
 
 
 def _calendars(text: str) -> tuple[Calendar, ...]:
-    if not isinstance(text, str) or len(text) > _LONGEST or not text.isascii():
-        raise ValueError(f"should be ASCII text of at most {_LONGEST} characters")
+    if not isinstance(text, str) or len(text) > _MAX_LENGTH or not text.isascii():
+        raise ValueError(f"should be ASCII text of at most {_MAX_LENGTH} characters")
     words = text.upper().split()
     if len(words) == 1:
         words = _named(words[0]).split()

@@ -24,7 +24,7 @@ from resilience.schedules.calendars import HOURS, YEARS, Calendar, Timetable
 from resilience.schedules.clock_changes import ClockChange, clock_changes, instants
 
 YEARS_AHEAD = 20
-MOST_PINS = 500
+MAX_PINS = 500
 
 _TEMPORAL_YEARS = frozenset(range(2000, 2100))
 _HOUR = dt.timedelta(hours=1)
@@ -33,7 +33,7 @@ _HOUR = dt.timedelta(hours=1)
 def to_spec(timetable: Timetable, this_year: int) -> ScheduleSpec:
     """The same firings as `next_after`, through the clock changes of `YEARS_AHEAD` years.
 
-    A calendar that needs more than `MOST_PINS` has only its nearest changes mended.
+    A calendar that needs more than `MAX_PINS` has only its nearest changes fixed.
     """
     zone, years = timetable.zone, range(this_year, this_year + YEARS_AHEAD)
     changes = clock_changes(zone, years)
@@ -42,7 +42,7 @@ def to_spec(timetable: Timetable, this_year: int) -> ScheduleSpec:
     calendars: list[Calendar] = []
     pins: set[dt.datetime] = set()
     for calendar in timetable.calendars:
-        hours, firings = _mending(calendar, zone, changes)
+        hours, firings = _corrections(calendar, zone, changes)
         calendars += _without(calendar, hours)
         pins |= firings
     return ScheduleSpec(
@@ -69,7 +69,7 @@ def _earlier(minutes: frozenset[int], by: dt.timedelta) -> frozenset[int]:
     return frozenset((minute - by // dt.timedelta(minutes=1)) % 60 for minute in minutes)
 
 
-def _mending(
+def _corrections(
     calendar: Calendar, zone: ZoneInfo, changes: Sequence[ClockChange]
 ) -> tuple[list[dt.datetime], set[dt.datetime]]:
     """The local hours to cut out of a calendar, and the firings that they hold."""
@@ -86,7 +86,7 @@ def _mending(
                 hour.replace(minute=minute, second=second), zone, rhythm=calendar.keeps_rhythm
             )
         }
-        if len(pins) + len(firings) > MOST_PINS:
+        if len(pins) + len(firings) > MAX_PINS:
             break
         cut += hours
         pins |= firings

@@ -28,7 +28,7 @@ from resilience.telemetry.redaction import Redacted
 
 OWNER_MEMO = "resilience.task_queue"
 AT_ONCE = 16
-LONGEST_NAP = 60.0
+MAX_NAP = 60.0
 
 Change = Literal["created", "updated", "unchanged", "deleted", "undeclared"]
 
@@ -100,11 +100,7 @@ async def keep_armed(client: Client, schedule: Declared) -> None:
         now, stored = datetime.now(UTC), current.description.schedule
         firing = compiling.armed_firing(stored.spec)
         if firing is None or current.description.info.next_action_times or firing > now:
-            nap = (
-                min(max((firing - now).total_seconds(), 0.1), LONGEST_NAP)
-                if firing
-                else LONGEST_NAP
-            )
+            nap = min(max((firing - now).total_seconds(), 0.1), MAX_NAP) if firing else MAX_NAP
             return None
         nap = 0.1
         spec = compiling.armed_for(trigger.first_from(firing, now + compiling.ARMING_MARGIN))

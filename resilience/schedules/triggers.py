@@ -14,7 +14,7 @@ from resilience.schedules.cron import Cron
 from resilience.settings.schedule_tables import TRIGGERS, ScheduleTable
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_MOST_MISSED = 100_000
+_MAX_MISSED = 100_000
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Custom:
 
     def first_from(self, last: datetime, earliest: datetime) -> datetime | None:
         """The firing after `last`, leaving out those that were missed."""
-        for _ in range(_MOST_MISSED):
+        for _ in range(_MAX_MISSED):
             firing = self.next_after(last)
             if firing is None or firing >= earliest:
                 return firing

@@ -78,7 +78,7 @@ class Settings:
     def refuse(self, path: tuple[str, ...], problem: str) -> SettingsError:
         holders = (self.origin(*path[:length]) for length in range(len(path), 0, -1))
         layer = next(filter(None, holders), Layer("settings", {}))
-        return SettingsError(f"{layer.origin}: {layer.spell(path)} {problem}")
+        return SettingsError(f"{layer.origin}: {layer.format_key(path)} {problem}")
 
     def check(self, names: Iterable[str]) -> None:
         for name in names:
@@ -100,12 +100,12 @@ class Settings:
                     continue
                 table, _, key = name.partition("_")
                 if layer.variables and table in TABLES and key in TABLES[table].model_fields:
-                    yield self.refuse((name,), f"should be {layer.spell((table, key))}")
+                    yield self.refuse((name,), f"should be {layer.format_key((table, key))}")
                 elif not layer.shared or _near(name, [*TABLES, "resilience"]):
                     hint = suggest(name, [*TABLES, "resilience"] if layer.shared else TABLES)
                     yield self.refuse((name,), f"is not a table; {hint}")
                 elif "_" in name and name in homes and not isinstance(value, dict):
-                    right = layer.spell((homes[name], name))
+                    right = layer.format_key((homes[name], name))
                     yield SettingsError(f"{layer.origin}: {name} is in no table; write {right}")
 
     def _table(self, name: str) -> Table:

@@ -10,13 +10,13 @@ from typing import Any, get_args
 from pydantic import BaseModel, SecretStr
 
 from resilience._internal.credentials import hide_secrets
-from resilience._internal.durations import Duration, spell
+from resilience._internal.durations import Duration, format_duration
 from resilience.policy.policy import Policy
 from resilience.settings.layered import Settings
 from resilience.settings.schedule_tables import secret_source
 from resilience.settings.tables import TABLES
 
-MOST_DELAYS_SHOWN = 12
+MAX_DELAYS_SHOWN = 12
 _SECRET = re.compile("pass|secret|token|key", re.IGNORECASE)
 
 
@@ -46,7 +46,10 @@ def _values(path: tuple[str, ...], table: BaseModel) -> Iterator[tuple[tuple[str
                 for kind in get_args(field.annotation)
             )
             is_duration = reads_duration or _READS_DURATION in field.metadata
-            yield (*path, key), spell(value) if is_duration and value is not None else _show(value)
+            yield (
+                (*path, key),
+                format_duration(value) if is_duration and value is not None else _show(value),
+            )
     for subpath, subtable in subtables.items():
         yield from _values(subpath, subtable)
 
@@ -88,9 +91,11 @@ def describe_delays(policy: Policy) -> str:
     if callable(policy.strategy):
         return f"{policy.max_retries} retries, timed by {_show(policy.strategy)}"
     delays = [
-        f"{spell(delay * (1 - policy.jitter))}-{spell(delay)}" if policy.jitter else spell(delay)
-        for delay in islice(policy.nominal_delays(), MOST_DELAYS_SHOWN)
+        f"{format_duration(delay * (1 - policy.jitter))}-{format_duration(delay)}"
+        if policy.jitter
+        else format_duration(delay)
+        for delay in islice(policy.nominal_delays(), MAX_DELAYS_SHOWN)
     ]
     more = policy.max_retries - len(delays)
-    limit = "" if policy.max_elapsed is None else f", within {spell(policy.max_elapsed)}"
+    limit = "" if policy.max_elapsed is None else f", within {format_duration(policy.max_elapsed)}"
     return ", ".join(delays) + (f" and {more} more" if more else "") + limit

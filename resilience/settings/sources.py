@@ -23,7 +23,7 @@ PREFIX = "RESILIENCE_"
 FILE_VARIABLE = "RESILIENCE_SETTINGS"
 LOCAL_FOLDER = Path(".resilience")
 LOCAL_STACK = "local stack"
-LARGEST_FILE = 4 * 2**20
+MAX_FILE = 4 * 2**20
 
 # What Kubernetes puts into every pod for a Service whose name begins with "resilience".
 _SERVICE_VARIABLE = re.compile(
@@ -61,7 +61,7 @@ class Layer:
             node = node[key]
         return True
 
-    def spell(self, path: tuple[str, ...]) -> str:
+    def format_key(self, path: tuple[str, ...]) -> str:
         """A key as its author wrote it."""
         if self.variables:
             return PREFIX + "__".join(map(fold, path)).upper()
@@ -84,8 +84,8 @@ def read_layers() -> list[Layer]:
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise SettingsError(f"{path}: is larger than {LARGEST_FILE >> 20} MiB")
+        if path.stat().st_size > MAX_FILE:
+            raise SettingsError(f"{path}: is larger than {MAX_FILE >> 20} MiB")
         yield
     except OSError as error:
         raise SettingsError(f"{path}: can't be read: {error.strerror}") from None

@@ -18,7 +18,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from resilience._internal.credentials import SHORTEST_VALUE, Span
+from resilience._internal.credentials import MIN_VALUE_LENGTH, Span
 
 MAX_VALUES = 5000
 MAX_CHARACTERS = 200_000
@@ -56,7 +56,7 @@ class Arguments:
         """Where a value, or a telling word of one, stands in `text`, escaped or in another case."""
         values, words = self._values, self._words
         if values is None:  # there are too many to search, so any word may be one of them
-            yield from (m.span() for m in WORD.finditer(text) if len(m[0]) >= SHORTEST_VALUE)
+            yield from (m.span() for m in WORD.finditer(text) if len(m[0]) >= MIN_VALUE_LENGTH)
             return
         folded = _fold(text)
         yield from (m.span() for m in WORD.finditer(folded) if m[0] in words)
@@ -75,7 +75,7 @@ class Arguments:
         for value in _scalars(self._arguments):
             if value is None or (size := size + len(value)) > MAX_CHARACTERS:
                 return None
-            if len(value) >= SHORTEST_VALUE:
+            if len(value) >= MIN_VALUE_LENGTH:
                 values.add(value)
         return values
 
@@ -87,7 +87,8 @@ class Arguments:
             for value in self._values or ()
             for is_prose in [" " in value]
             for word in WORD.findall(value)
-            if len(word) >= SHORTEST_VALUE and not (is_prose and word.isalpha() and word.islower())
+            if len(word) >= MIN_VALUE_LENGTH
+            and not (is_prose and word.isalpha() and word.islower())
         }
 
 
@@ -98,7 +99,7 @@ def _fold(text: str) -> str:
 
 def _occurrences(head: str, value: str, escape: Callable[[str], str], text: str) -> Iterator[Span]:
     """A short value must stand alone; a long one may have been cut off."""
-    if len(head) < SHORTEST_VALUE or (start := text.find(head)) < 0:
+    if len(head) < MIN_VALUE_LENGTH or (start := text.find(head)) < 0:
         return
     whole = _fold(escape(value[: len(text)]))
     while start >= 0:

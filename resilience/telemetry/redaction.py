@@ -15,7 +15,7 @@ from resilience._internal.credentials import Span, hide_secrets
 from resilience.telemetry.arguments import WORD, Arguments
 from resilience.telemetry.wording import own_words
 
-LONGEST_MESSAGE = 1000
+MAX_MESSAGE = 1000
 
 attempt_arguments: ContextVar[object] = ContextVar("attempt_arguments", default=())
 """The arguments of the running job or activity. Whatever it calls may have them in its errors."""
@@ -56,10 +56,10 @@ def redact(text: str, arguments: object = (), error: BaseException | None = None
 
     If `text` is the message of `error`, more of its own words can be told apart, and are kept.
     """
-    text = _QUOTED_DATA.sub("", text[: 4 * LONGEST_MESSAGE])
+    text = _QUOTED_DATA.sub("", text[: 4 * MAX_MESSAGE])
     text = " ".join(hide_secrets(text, _data(text, searchable(arguments), error)).split())
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return text if len(text) <= LONGEST_MESSAGE else text[:LONGEST_MESSAGE] + "…"
+    return text if len(text) <= MAX_MESSAGE else text[:MAX_MESSAGE] + "…"
 
 
 def _data(text: str, arguments: Arguments, error: BaseException | None) -> Iterator[Span]:
@@ -78,7 +78,7 @@ def _data(text: str, arguments: Arguments, error: BaseException | None) -> Itera
             yield start, end
 
 
-def describe_refusal(error: ValueError, value: object) -> str:
+def describe_error(error: ValueError, value: object) -> str:
     """Why `value` was refused, without any of it. A user's validator may quote it."""
     arguments = searchable(value)
     if not isinstance(error, ValidationError):
@@ -94,7 +94,7 @@ def describe_refusal(error: ValueError, value: object) -> str:
     return "; ".join(problems)
 
 
-LONGEST_CHAIN = 6
+MAX_CHAIN = 6
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,10 @@ class Redacted:
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         if isinstance(error, BaseExceptionGroup):
             cause = error.exceptions[0]
-        inner = cls.of(cause, arguments, depth + 1) if cause and depth < LONGEST_CHAIN else None
+        inner = cls.of(cause, arguments, depth + 1) if cause and depth < MAX_CHAIN else None
         message = _message(error, arguments)
         if inner and isinstance(error, BaseExceptionGroup):  # whose own message says nothing
-            message = f"{message}: {inner.type}: {inner.message}"[:LONGEST_MESSAGE]
+            message = f"{message}: {inner.type}: {inner.message}"[:MAX_MESSAGE]
         return cls(type(error).__name__, message, error.__traceback__, inner)
 
     def stack(self) -> str:

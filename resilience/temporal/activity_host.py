@@ -13,14 +13,14 @@ from temporalio.exceptions import ApplicationError, CancelledError
 from resilience._internal.sync_bridge import run_blocking
 from resilience.attempts.admission import WaitingRoom, rooms
 from resilience.attempts.breaker import Outages, attempt_by_the_clock
-from resilience.attempts.config import Guard
+from resilience.attempts.config import RetryConfig
 from resilience.policy.faults import is_cancellation, is_database_error
 from resilience.policy.policy import GiveUp, Policy, Retry, decide
 from resilience.telemetry.redaction import attempt_arguments, searchable
 from resilience.telemetry.retries import FailedAttempt, recovered
 from resilience.temporal.failures import (
+    MIN_DELAY,
     QUIET,
-    SHORTEST_DELAY,
     Converted,
     HandedBack,
     as_application_error,
@@ -32,19 +32,19 @@ _inside: ContextVar[bytes | None] = ContextVar("inside", default=None)
 
 @dataclass
 class ActivityAttempt:
-    guard: Guard
+    config: RetryConfig
     info: activity.Info
     arguments: object
     is_async: bool = True
     started: float = field(default_factory=monotonic)
 
     @classmethod
-    def of_running(cls, guard: Guard, name: str | None, arguments: object) -> Self | None:
+    def of_running(cls, config: RetryConfig, name: str | None, arguments: object) -> Self | None:
         """None if the function is not the running activity, but only called by it."""
         info = activity.info()
         if name not in (None, info.activity_type) or _inside.get() == info.task_token:
             return None
-        return cls(guard, info, arguments)
+        return cls(config, info, arguments)
 
     @property
     def number(self) -> int:
@@ -68,7 +68,7 @@ class ActivityAttempt:
         room.arrive(self.info.task_token)
         token, arguments = _inside.set(self.info.task_token), attempt_arguments.set(self.arguments)
         try:
-            if self.guard.needs_database:
+            if self.config.needs_database:
                 await self._wait_for_database(room)
             result = await body()
         except Exception as error:
@@ -78,7 +78,7 @@ class ActivityAttempt:
             failure = CancelledError() if activity.is_cancelled() else await self.hand_over(error)
         else:
             if self.number > 1:
-                recovered(self.guard.name, self.number, self.elapsed)
+                recovered(self.config.name, self.number, self.elapsed)
             return result
         finally:
             _inside.reset(token)
@@ -90,7 +90,7 @@ class ActivityAttempt:
         return isinstance(error, ApplicationError) or is_cancellation(error)
 
     def retry_after(self, converted: Converted, delay: float) -> ApplicationError:
-        wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
+        wait = timedelta(seconds=max(delay, MIN_DELAY))
         return as_application_error(
             converted.redacted, *converted.details, next_retry_delay=wait, category=QUIET
         )
@@ -98,7 +98,7 @@ class ActivityAttempt:
     async def _wait_for_database(self, room: WaitingRoom) -> None:
         """Return when the body should run, or hand the attempt back to Temporal."""
         outages = Outages.current()
-        if not (outages and outages.hold() and (policy := self.guard.policy()).max_attempts > 1):
+        if not (outages and outages.hold() and (policy := self.config.policy()).max_attempts > 1):
             return
         is_last = self._is_workflows_last
         if await room.wait(self.info, outages.hold, self.started, is_last=is_last) or is_last:
@@ -110,7 +110,7 @@ class ActivityAttempt:
         raise HandedBack("DatabaseOutage", "waiting for the database", delay)
 
     async def hand_over(self, error: Exception) -> ApplicationError:
-        policy, converted = self.guard.policy(), Converted.of(error, searchable(()))
+        policy, converted = self.config.policy(), Converted.of(error, searchable(()))
         decision = (
             GiveUp("permanent")
             if converted.non_retryable
@@ -119,7 +119,7 @@ class ActivityAttempt:
         if isinstance(decision, Retry) and self._workflow_forbids_retry(converted.redacted.type):
             decision = GiveUp("retry_policy")
         failed = FailedAttempt(
-            self.guard.name,
+            self.config.name,
             self.number,
             min(policy.max_attempts, self._workflow_limit or policy.max_attempts),
             error,
@@ -133,16 +133,16 @@ class ActivityAttempt:
             failure = as_application_error(failed.redacted, *converted.details, non_retryable=final)
         else:
             failed.retry_scheduled(decision.delay)
-            failure = self.retry_after(converted, 0 if Guard.instant else decision.delay)
+            failure = self.retry_after(converted, 0 if RetryConfig.instant else decision.delay)
         return standing_for(error, failure)
 
     async def _decide(self, policy: Policy, error: Exception, min_delay: float) -> Retry | GiveUp:
         attempt, elapsed = self.number, self.elapsed
         on_database = is_database_error(error) and policy.retries(error)
-        self.guard.needs_database |= on_database
+        self.config.needs_database |= on_database
         # Only hand-backs take the count past the policy's, perhaps on a worker that is gone.
         was_held = attempt > policy.max_attempts
-        concerned = (self.guard.needs_database or was_held) and policy.max_attempts > 1
+        concerned = (self.config.needs_database or was_held) and policy.max_attempts > 1
         if concerned and (outages := Outages.current()):
             if on_database:
                 await outages.look_into(error, is_async=self.is_async)

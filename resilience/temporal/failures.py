@@ -17,7 +17,7 @@ from resilience._internal.credentials import hide_secrets
 from resilience.telemetry.redaction import Redacted, redact
 
 # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
-SHORTEST_DELAY = 0.001
+MIN_DELAY = 0.001
 # The SDK logs a warning of its own for a failure of any other category.
 QUIET = ApplicationErrorCategory.BENIGN
 
@@ -29,7 +29,7 @@ class HandedBack(ApplicationError):
     """The failure of an attempt whose body never ran."""
 
     def __init__(self, kind: str, message: str, delay: float) -> None:
-        wait = timedelta(seconds=max(delay, SHORTEST_DELAY))
+        wait = timedelta(seconds=max(delay, MIN_DELAY))
         super().__init__(message, type=kind, next_retry_delay=wait, category=QUIET)
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Generator
 
 from resilience._internal.contexts import context_manager
-from resilience.attempts.config import Guard
+from resilience.attempts.config import RetryConfig
 
 
 @context_manager
 def instant_retries() -> Generator[None]:
     """Skip every backoff in this process. Attempts, limits and log events stay as they are."""
-    before, Guard.instant = Guard.instant, True
+    before, RetryConfig.instant = RetryConfig.instant, True
     try:
         yield
     finally:
-        Guard.instant = before
+        RetryConfig.instant = before

@@ -15,9 +15,9 @@ from temporalio.worker import (
 )
 
 from resilience.attempts.admission import heartbeat_interval, is_our_heartbeat
-from resilience.attempts.config import Guard
+from resilience.attempts.config import RetryConfig
 from resilience.temporal.failures import worker_converter
-from resilience.worker.runtime import Hosting
+from resilience.worker.runtime import WorkerRuntime
 
 HEARTBEAT_MARGIN = 5.0
 """How long before its heartbeat timeout an activity gets its first heartbeat from us, at most."""
@@ -26,7 +26,7 @@ HEARTBEAT_MARGIN = 5.0
 class ResilienceInterceptor(Interceptor):
     """One for each worker, so the plugin also finds the worker's `hosting` through it."""
 
-    def __init__(self, hosting: Hosting, converter: DataConverter) -> None:
+    def __init__(self, hosting: WorkerRuntime, converter: DataConverter) -> None:
         self.hosting = hosting
         self.converter = converter
         self.self_heartbeating: set[str] = set()
@@ -49,15 +49,15 @@ class _Inbound(ActivityInboundInterceptor):
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         worker_converter.set(self._owner.converter)
-        guard = Guard.of(input.fn)
-        if guard is None:
+        config = RetryConfig.of(input.fn)
+        if config is None:
             return await self.next.execute_activity(input)
         info = activity.info()
         if not (info.heartbeat_details or _calls_heartbeat(input.fn)):
             self._heartbeats.start(info)
         try:
             with bound_contextvars(
-                job=guard.name, workflow_id=info.workflow_id, attempt=info.attempt
+                job=config.name, workflow_id=info.workflow_id, attempt=info.attempt
             ):
                 return await self.next.execute_activity(input)
         finally:

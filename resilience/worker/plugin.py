@@ -12,14 +12,14 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from resilience import settings
 from resilience.attempts.admission import rooms
 from resilience.attempts.breaker import Outages
-from resilience.attempts.config import Guard
+from resilience.attempts.config import RetryConfig
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job, defined
 from resilience.jobs.runtime.catalog import Catalog
 from resilience.telemetry.tracing import with_temporal_tracing
 from resilience.temporal.converter import with_pydantic_support
 from resilience.worker.interceptor import ResilienceInterceptor
-from resilience.worker.runtime import DEFAULT_SLOTS, Hosting, our_workflows
+from resilience.worker.runtime import DEFAULT_SLOTS, WorkerRuntime, our_workflows
 
 
 class ResiliencePlugin(SimplePlugin):
@@ -53,12 +53,12 @@ class ResiliencePlugin(SimplePlugin):
             config["client"] = Client(**options)
         config = super().configure_worker(config)
         for function in config.get("activities", ()):
-            if guard := Guard.of(function):
-                guard.policy()
+            if retries := RetryConfig.of(function):
+                retries.policy()
         if self._jobs is None and self._definitions:
             _refuse_half_a_queue(config)
         _count_slots(config)
-        hosting = Hosting(self._definitions, config)
+        hosting = WorkerRuntime(self._definitions, config)
         for schedule in hosting.schedules:
             if self._queues.setdefault(schedule.name, schedule.task_queue) != schedule.task_queue:
                 raise SetupError(

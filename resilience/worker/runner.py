@@ -109,7 +109,7 @@ async def _connect(plugin: ResiliencePlugin, stop: asyncio.Event) -> Client | No
             reason = Redacted.of(error).message
             if not is_transient(error):
                 raise SetupError(
-                    f"Temporal at {address} turned the worker away: {reason}"
+                    f"Temporal at {address} refused the connection: {reason}"
                 ) from None
             if not warned:
                 log.warning("worker.waiting_for_temporal", address=address, error=reason)

@@ -21,10 +21,10 @@ from resilience import settings
 from resilience.errors import SetupError
 from resilience.jobs.client.backend import Backend
 from resilience.jobs.definition import Job
-from resilience.jobs.map.shards import dismiss, wake
-from resilience.jobs.outbox.relay import CONNECTIONS, Reconciler
+from resilience.jobs.map.shards import cancel_shards, start_shards
+from resilience.jobs.outbox.relay import CONNECTIONS, Relay
 from resilience.jobs.request import WORKFLOW
-from resilience.jobs.runtime.activities import Performer
+from resilience.jobs.runtime.activities import JobActivities
 from resilience.jobs.runtime.batch import Batches
 from resilience.jobs.runtime.catalog import Catalog
 from resilience.jobs.workflows.job import workflows_for
@@ -51,7 +51,7 @@ _TUNING: dict[str, tuple[object, object]] = {
 }
 
 
-class Hosting:
+class WorkerRuntime:
     def __init__(self, jobs: Iterable[Job], config: WorkerConfig) -> None:
         current = settings.current()
         self._task_queue = config["task_queue"]
@@ -71,7 +71,7 @@ class Hosting:
         workflows.pop(None, None)
         self.schedules = [] if only_activities else declared(self._task_queue, workflows | ours)
         catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
-        self._performer = Performer(catalog)
+        self._performer = JobActivities(catalog)
 
     def register(self, config: WorkerConfig) -> None:
         """A worker with nothing of ours to run keeps polling for just what it did."""
@@ -87,7 +87,13 @@ class Hosting:
             config["no_remote_activities"] = True
         workflows = our_workflows(names, _versioning(config))
         batches = Batches(performer, config.get("max_concurrent_activities") or DEFAULT_SLOTS)
-        activities: list[Any] = [performer.begin, performer.step, batches.run, wake, dismiss]
+        activities: list[Any] = [
+            performer.begin,
+            performer.step,
+            batches.run,
+            start_shards,
+            cancel_shards,
+        ]
         config["workflows"] = [*config.get("workflows", ()), *workflows]
         config["activities"] = [*config.get("activities", ()), *activities]
         for option, (default, ours) in _TUNING.items():
@@ -112,7 +118,7 @@ class Hosting:
                     in_background(keep_armed(client, schedule))
             backend = cleanup.enter_context(closing(Backend(client, self._task_queue, CONNECTIONS)))
             if backend.has_table:
-                in_background(Reconciler(backend).run())
+                in_background(Relay(backend).run())
             yield
 
 

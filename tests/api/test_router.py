@@ -99,7 +99,7 @@ async def test_a_job_is_started_cancelled_and_retried(http, working):
 async def test_a_workflow_is_resumed_until_it_ends(http, working):
     async with working(pay, workflows=[Waiting]):
         resume = (await http.post("/v1/jobs/Waiting")).headers["location"] + "/resume/cancel"
-        assert refusal(await http.post(resume, json="x" * messages.LARGEST_PAYLOAD)) == 413
+        assert refusal(await http.post(resume, json="x" * messages.MAX_PAYLOAD)) == 413
         assert await result_of(http, await http.post(resume, json="yes")) == "yes"
         assert refusal(await http.post(resume, json="no")) == 409
 
@@ -123,7 +123,7 @@ async def test_a_bad_body_is_refused_and_not_echoed(http):
         response = await http.post("/v1/jobs/pay", content=body, headers=JSON)
         assert refusal(response) == 422
         assert "hunter2" not in response.text
-    for body in (endless(), b" " * (messages.LARGEST_JSON + 1)):
+    for body in (endless(), b" " * (messages.MAX_JSON + 1)):
         assert refusal(await http.post("/v1/jobs/pay", content=body, headers=JSON)) == 413
     assert refusal(await http.post("/v1/jobs/pay", content=b'{"cents": 1}')) == 415
     assert refusal(await http.post("/v1/jobs/sweep?delay=soon")) == 422

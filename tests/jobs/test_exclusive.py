@@ -4,7 +4,7 @@ import pytest
 from temporalio.client import Client
 
 from resilience import AsyncDatabase, job
-from resilience._internal.sync_bridge import pause, settle
+from resilience._internal.sync_bridge import maybe_await, pause
 from tests.jobs.making import job_of
 from tests.postgres.twins import value
 from tests.waiting import eventually
@@ -19,7 +19,7 @@ async def test_one_at_a_time_across_workers_spends_no_retries(
     @job_of(kind, exclusive="customer:{customer}", max_retries=0)
     async def append(order: dict, db):
         count = await value(db, "SELECT count(*) FROM t")
-        await settle(db.execute("INSERT INTO t SELECT %s FROM pg_sleep(0.02)", [count]))
+        await maybe_await(db.execute("INSERT INTO t SELECT %s FROM pg_sleep(0.02)", [count]))
 
     other = await Client.connect(stack.temporal.address)
     slots = {"max_concurrent_activities": 4}
@@ -49,7 +49,7 @@ async def test_waiters_leave_room_for_other_jobs(jobs, working):
 async def test_a_body_that_loses_its_lock_is_cancelled(jobs, working, rows, sql, logs, kind):
     @job_of(kind, exclusive="customer:{email}")
     async def charge(email: str, db, context):
-        await settle(db.execute("INSERT INTO t VALUES (%s)", [context.attempt]))
+        await maybe_await(db.execute("INSERT INTO t VALUES (%s)", [context.attempt]))
         if context.attempt == 1:
             sql("SELECT pg_terminate_backend(%s)", [db.info.backend_pid])
             await pause(600, is_async=kind == "async")

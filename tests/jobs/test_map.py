@@ -9,7 +9,7 @@ from temporalio import workflow
 
 from resilience import AsyncDatabase, JobConflict, SyncJobs, Transient, configure, job
 from resilience._internal.codec import codec_for
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.jobs import messages
 from resilience.jobs.map import protocol, uploading
 from resilience.jobs.map.shards import shard_id
@@ -31,7 +31,7 @@ async def test_each_item_has_its_own_retries_and_outcome(jobs, working, rows, lo
     @job_of(kind, max_retries=2)
     async def item(n: int, db, context) -> int:
         runs[n] += 1
-        await settle(db.execute("INSERT INTO t VALUES (%s)", [n]))
+        await maybe_await(db.execute("INSERT INTO t VALUES (%s)", [n]))
         if n == 3 and runs[n] == 1:
             raise ValueError("bad")
         if (n == 5 and context.attempt < 3) or (n == 7 and runs[n] <= 3):
@@ -203,12 +203,12 @@ async def test_shards_that_ended_before_their_map_knew_are_counted(
         if heard:
             await start(backend, replace(submission, delay=2))
         for number in range(manifest.shards):
-            go = protocol.Go(submission.id, number, manifest.job, manifest.lineage)
+            go = protocol.StartShard(submission.id, number, manifest.job, manifest.lineage)
             shard = await client.start_workflow(
                 protocol.SHARD,
                 id=shard_id(manifest.prefix, number),
                 task_queue=backend.task_queue,
-                start_signal=protocol.GO,
+                start_signal=protocol.START_SHARD,
                 start_signal_args=[messages.pack(go)],
             )
             await shard.result()

@@ -21,7 +21,7 @@ from resilience import (
     configure,
     job,
 )
-from resilience._internal.sync_bridge import pause, settle
+from resilience._internal.sync_bridge import maybe_await, pause
 from tests.jobs.making import every_kind, job_of
 from tests.waiting import eventually, until
 
@@ -38,7 +38,7 @@ async def echo(order: Order) -> Order:
 
 
 async def insert(db, n=1):
-    await settle(db.execute("INSERT INTO t VALUES (%s)", [n]))
+    await maybe_await(db.execute("INSERT INTO t VALUES (%s)", [n]))
 
 
 @every_kind
@@ -108,7 +108,7 @@ async def test_an_attempt_that_times_out_is_stopped_and_retried(jobs, working, r
     async def slow(db, context):
         await insert(db, context.attempt)
         if context.attempt == 1:
-            await settle(db.execute("SELECT pg_sleep(600)"))
+            await maybe_await(db.execute("SELECT pg_sleep(600)"))
 
     async with working(slow):
         await (await jobs.run(slow)).result()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from temporalio.exceptions import CancelledError
 
 from resilience import Permanent, Policy
-from resilience._internal.durations import seconds, spell
+from resilience._internal.durations import format_duration, seconds
 from resilience.policy.policy import GiveUp, Retry, decide
 
 
@@ -138,4 +138,4 @@ def test_unclear_durations_are_refused(text):
 
 @given(st.integers(0, 10**10))
 def test_a_spelled_duration_reads_back(milliseconds):
-    assert seconds(spell(milliseconds / 1000)) == pytest.approx(milliseconds / 1000)
+    assert seconds(format_duration(milliseconds / 1000)) == pytest.approx(milliseconds / 1000)

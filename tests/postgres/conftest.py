@@ -1,7 +1,7 @@
 import pytest
 
 from resilience import AsyncDatabase, Database
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from tests.postgres.twins import LOCKS, Twin
 
 
@@ -28,4 +28,4 @@ async def database(request, url):
 
     yield make
     for each in made:
-        await settle(each.close())
+        await maybe_await(each.close())

@@ -9,7 +9,7 @@ from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
 from resilience import LockTimeout, SetupError, advisory_lock
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.postgres.keys import as_arguments
 from tests.postgres.twins import entered, is_async, value
 from tests.waiting import eventually
@@ -20,12 +20,12 @@ async def connect(request, url):
     opened = []
 
     async def connect(url=url, **options):
-        opened.append(await settle(request.param.connect(url, **options)))
+        opened.append(await maybe_await(request.param.connect(url, **options)))
         return opened[-1]
 
     yield connect
     for connection in opened:
-        await settle(connection.close())
+        await maybe_await(connection.close())
 
 
 def locked(connection, key="k", **options):
@@ -64,7 +64,7 @@ def test_a_bad_key_is_refused(key):
 
 async def test_a_timeout_leaves_the_callers_transaction_as_it_was(connect):
     holder, waiter = await connect(), await connect()
-    await settle(waiter.execute("CREATE TABLE t AS SELECT 1; SET LOCAL lock_timeout = '7s'"))
+    await maybe_await(waiter.execute("CREATE TABLE t AS SELECT 1; SET LOCAL lock_timeout = '7s'"))
     async with locked(holder):
         with pytest.raises(LockTimeout):
             async with locked(waiter, timeout=0.05):
@@ -84,7 +84,7 @@ async def test_a_failed_release_changes_nothing(connect, proxy, kill, logs, faul
     }
     try:
         async with locked(connection):
-            await settle(faults[fault]())
+            await maybe_await(faults[fault]())
             if own_error:
                 raise own_error
     except Exception as error:
@@ -100,7 +100,7 @@ async def test_a_failed_release_does_not_hide_a_lost_transaction(connect, proxy,
     faults = {"killed": lambda: kill(connection), "reset": proxy.reset, "silent": proxy.go_silent}
     with pytest.raises(psycopg.OperationalError):
         async with entered(connection, is_async(connection)), locked(connection):
-            await settle(connection.execute("CREATE TABLE t ()"))
+            await maybe_await(connection.execute("CREATE TABLE t ()"))
             faults[fault]()
 
 
@@ -110,9 +110,9 @@ async def test_uncommitted_writes_keep_the_lock(connect, locks):
         await value(connection, "SELECT 1")
     assert locks() == 0
     async with locked(connection):
-        await settle(connection.execute("CREATE TABLE t ()"))
+        await maybe_await(connection.execute("CREATE TABLE t ()"))
     assert locks() == 1
-    await settle(connection.commit())
+    await maybe_await(connection.commit())
     assert locks() == 0
 
 
@@ -123,7 +123,7 @@ async def test_a_failed_transaction_is_unlocked_and_stays_failed(connect, locks,
             await value(connection, "SELECT 1 / 0")
     assert (locks(), logs) == (0, [])
     assert connection.info.transaction_status == TransactionStatus.INERROR
-    await settle(connection.rollback())
+    await maybe_await(connection.rollback())
     assert await value(connection, "SELECT 1") == 1
 
 
@@ -174,10 +174,12 @@ async def test_a_wait_that_races_the_grant_holds_nothing(url, locks, ending):
 async def test_the_callers_savepoints_survive_the_lock(connect, rows, locks, fails):
     connection = await connect()
     async with entered(connection.transaction(), is_async(connection)):
-        await settle(connection.execute("INSERT INTO t VALUES (1)"))
+        await maybe_await(connection.execute("INSERT INTO t VALUES (1)"))
         with suppress(psycopg.DataError):
             async with entered(connection.transaction(), is_async(connection)), locked(connection):
-                await settle(connection.execute("INSERT INTO t VALUES (2 / %s)", [int(not fails)]))
+                await maybe_await(
+                    connection.execute("INSERT INTO t VALUES (2 / %s)", [int(not fails)])
+                )
         assert locks() == (not fails)
     assert (rows(), locks()) == ([1] if fails else [1, 2], 0)
 
@@ -185,7 +187,7 @@ async def test_the_callers_savepoints_survive_the_lock(connect, rows, locks, fai
 @pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
 async def test_a_transaction_with_an_old_snapshot_is_refused(connect, locks, level):
     connection = await connect()
-    await settle(connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}"))
+    await maybe_await(connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}"))
     with pytest.raises(SetupError, match="before the transaction begins"):
         async with locked(connection):
             pass

@@ -7,7 +7,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
 
 from resilience import Database, SettingsError, advisory_lock, configure, is_transient
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.postgres import pool
 from resilience.postgres.connecting import parameters
 from tests.postgres.twins import entered, value
@@ -16,11 +16,11 @@ from tests.postgres.twins import entered, value
 async def test_a_block_commits_or_rolls_back(database, sql):
     db = database()
     async with db.connection() as connection:
-        await settle(connection.execute("CREATE TABLE t AS SELECT 1"))
+        await maybe_await(connection.execute("CREATE TABLE t AS SELECT 1"))
         backends = {connection.info.backend_pid}
     with pytest.raises(KeyError):
         async with db.connection() as again:
-            await settle(again.execute("DELETE FROM t"))
+            await maybe_await(again.execute("DELETE FROM t"))
             backends.add(again.info.backend_pid)
             raise KeyError
     assert len(backends) == 1
@@ -38,7 +38,7 @@ async def test_one_users_modes_do_not_reach_the_next(database):
     db = database()
     async with db.connection() as connection:
         connection.row_factory = dict_row
-        await settle(connection.set_autocommit(True))
+        await maybe_await(connection.set_autocommit(True))
     async with db.connection() as connection:
         assert (connection.autocommit, await value(connection, "SELECT 1")) == (False, 1)
 
@@ -75,7 +75,7 @@ async def test_a_connection_to_a_demoted_server_is_dropped(database):
     with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
         async with db.connection() as connection:
             demoted = connection.info.backend_pid
-            await settle(connection.execute("SET TRANSACTION READ ONLY; CREATE TABLE t ()"))
+            await maybe_await(connection.execute("SET TRANSACTION READ ONLY; CREATE TABLE t ()"))
     async with db.connection() as connection:
         assert connection.info.backend_pid != demoted
 
@@ -128,7 +128,7 @@ def test_a_forked_child_opens_its_own_connections(url):
 async def test_a_swallowed_disconnection_is_not_taken_for_a_commit(database, kill):
     with pytest.raises(psycopg.OperationalError, match="nothing was committed"):
         async with database().connection() as connection:
-            await settle(connection.execute("CREATE TABLE t ()"))
+            await maybe_await(connection.execute("CREATE TABLE t ()"))
             kill(connection)
             with pytest.raises(psycopg.OperationalError):
                 await value(connection, "SELECT 1")

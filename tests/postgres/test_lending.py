@@ -10,7 +10,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.types.string import TextLoader
 
 from resilience import AsyncDatabase, Database, LockLost, Permanent, configure, resilient
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.postgres import lease, schema
 from resilience.postgres.lending import ConnectionReturned
 from resilience.testing import LocalStack
@@ -20,7 +20,7 @@ from tests.waiting import eventually, until
 
 
 async def insert(connection, n=1):
-    await settle(connection.execute("INSERT INTO t VALUES (%s)", [n]))
+    await maybe_await(connection.execute("INSERT INTO t VALUES (%s)", [n]))
 
 
 async def test_a_connection_and_its_cursors_are_useless_after_their_block(database, rows):
@@ -35,20 +35,20 @@ async def test_a_connection_and_its_cursors_are_useless_after_their_block(databa
     async with db.lock("k") as lock:
         await keep(lock.connection)
     async with db.lock("k") as second:
-        await settle(second.once("b", keep))
+        await maybe_await(second.once("b", keep))
         for user in (user for pair in kept for user in pair):
             with pytest.raises(ConnectionReturned):
                 await insert(user)
         with pytest.raises(ConnectionReturned):
-            await settle(lock.once("c", insert))
+            await maybe_await(lock.once("c", insert))
         await insert(second.connection, 2)
     assert rows() == [2]
 
 
 async def test_rows_can_be_fetched_after_the_block(database):
     async with database().connection() as connection:
-        cursor = await settle(connection.execute("SELECT 'kept'"))
-    assert await settle(cursor.fetchall()) == [("kept",)]
+        cursor = await maybe_await(connection.execute("SELECT 'kept'"))
+    assert await maybe_await(cursor.fetchall()) == [("kept",)]
 
 
 async def test_a_query_that_a_failed_attempt_left_running_does_not_hold_the_retry_up(
@@ -112,7 +112,7 @@ async def test_nothing_that_a_borrower_sets_reaches_the_next(database, url, sql,
             backend = connection.info.backend_pid
             connection.adapters.register_loader("int4", TextLoader)
             statements = f'SET search_path = a; SET ROLE "{queue}"; LISTEN n; COMMIT'
-            await settle(connection.execute(statements))
+            await maybe_await(connection.execute(statements))
             sql("NOTIFY n")
             if ending == "error":
                 raise KeyError
@@ -129,7 +129,7 @@ async def test_nothing_that_a_borrower_sets_reaches_the_next(database, url, sql,
 async def test_a_new_column_fails_no_borrower(database, sql, rows):
     async def read(connection):
         for _ in range(8):  # psycopg prepares it at the sixth
-            await settle(connection.execute("SELECT * FROM t"))
+            await maybe_await(connection.execute("SELECT * FROM t"))
 
     db = database()
     await db.once("before", read)
@@ -145,7 +145,7 @@ async def test_work_can_take_a_role_with_no_rights_on_our_tables(
     sql(f'CREATE ROLE "{queue}"; GRANT INSERT ON t TO "{queue}"')
 
     async def work(connection):
-        await settle(connection.execute(f'SET {switch} "{queue}"'))
+        await maybe_await(connection.execute(f'SET {switch} "{queue}"'))
         await insert(connection)
 
     for _ in range(2):
@@ -163,7 +163,7 @@ async def test_a_deferred_trigger_runs_in_the_works_role(database, sql, rows, qu
     """)
 
     async def work(connection):
-        await settle(connection.execute(f'SET LOCAL ROLE "{queue}"'))
+        await maybe_await(connection.execute(f'SET LOCAL ROLE "{queue}"'))
         await insert(connection)
 
     await database().once("k", work)
@@ -172,7 +172,7 @@ async def test_a_deferred_trigger_runs_in_the_works_role(database, sql, rows, qu
 
 async def test_work_that_turns_read_only_is_told_how_to(database):
     async def work(connection):
-        await settle(connection.execute("SET TRANSACTION READ ONLY"))
+        await maybe_await(connection.execute("SET TRANSACTION READ ONLY"))
 
     with pytest.raises(Permanent, match=r"inside `with connection\.transaction"):
         await database().once("k", work)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from resilience import AsyncDatabase, Database, LockLost, LockTimeout
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.postgres import lease
 from tests.postgres.twins import value
 from tests.waiting import eventually, until
@@ -23,7 +23,7 @@ def short_lease(monkeypatch):
 async def test_work_is_committed_before_the_release(database, sql, locks):
     db = database()
     async with db.lock("k") as lock:
-        await settle(lock.connection.execute("CREATE TABLE t AS SELECT 1"))
+        await maybe_await(lock.connection.execute("CREATE TABLE t AS SELECT 1"))
         for rival in (db, database()):
             with pytest.raises(LockTimeout):
                 async with rival.lock("k", timeout="20ms"):
@@ -35,7 +35,7 @@ async def test_a_lost_lock_is_noticed_and_its_work_cannot_commit(database, kill,
     db = database()
     with pytest.raises(LockLost):
         async with db.lock("k") as lock:
-            await settle(lock.connection.execute("CREATE TABLE t ()"))
+            await maybe_await(lock.connection.execute("CREATE TABLE t ()"))
             kill(lock.connection)
             await eventually(lambda: lock.lost)
     assert sql("SELECT to_regclass('t')") == [(None,)]

@@ -9,7 +9,7 @@ from psycopg.conninfo import make_conninfo
 from pydantic import BaseModel, SecretStr
 
 from resilience import AsyncDatabase, Database, Permanent, SetupError, configure
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.postgres import schema
 from tests.waiting import eventually, until
 
@@ -29,7 +29,7 @@ def rows(rows):
 
 
 async def insert(connection, n=1) -> "list[Receipt]":
-    await settle(connection.execute("INSERT INTO t VALUES (%s)", [n]))
+    await maybe_await(connection.execute("INSERT INTO t VALUES (%s)", [n]))
     return [RECEIPT]
 
 
@@ -75,7 +75,7 @@ async def test_success_is_never_reported_without_a_commit(database, rows, kill, 
     async def work(connection):
         await insert(connection)
         with suppress(psycopg.Error):
-            await settle(MISDEEDS[misdeed](connection, kill))
+            await maybe_await(MISDEEDS[misdeed](connection, kill))
 
     db = database()
     with pytest.raises((psycopg.Error, Permanent)):

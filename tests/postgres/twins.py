@@ -3,7 +3,7 @@
 import inspect
 from contextlib import asynccontextmanager
 
-from resilience._internal.sync_bridge import pause, settle
+from resilience._internal.sync_bridge import maybe_await, pause
 
 LOCKS = (
     "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted = %s"
@@ -26,7 +26,7 @@ def is_async(connection):
 
 
 async def value(connection, query):
-    return (await settle((await settle(connection.execute(query))).fetchone()))[0]
+    return (await maybe_await((await maybe_await(connection.execute(query))).fetchone()))[0]
 
 
 class Twin:
@@ -43,7 +43,7 @@ class Twin:
         return entered(self.database.lock(*args, **options), self.is_async)
 
     async def once(self, *args, **kwargs):
-        return await settle(self.database.once(*args, **kwargs))
+        return await maybe_await(self.database.once(*args, **kwargs))
 
     async def sleep(self, seconds):
         await pause(seconds, is_async=self.is_async)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from temporalio import activity
 
 from resilience import InvalidInput, SettingsError, Transient, advisory_lock, configure, resilient
-from resilience._internal.sync_bridge import run_blocking, settle
+from resilience._internal.sync_bridge import maybe_await, run_blocking
 from tests.calling import Caller, Request
 from tests.postgres.twins import entered, value
 from tests.promises.hosts import ALL, CANCELLED, DURABLE, JOBS, Failed, on
@@ -22,7 +22,7 @@ from tests.waiting import eventually
 
 
 async def insert(db, n=1):
-    await settle(db.execute("INSERT INTO t VALUES (%s)", [n]))
+    await maybe_await(db.execute("INSERT INTO t VALUES (%s)", [n]))
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ async def test_an_error_shows_its_own_words_and_no_argument(host, logs, caplog):
 async def test_a_failed_release_neither_fails_the_work_nor_hides_its_error(host, url, sql, logs):
     async def body(fails, _):
         kind = psycopg.AsyncConnection if host.is_async else psycopg.Connection
-        connection = await settle(kind.connect(url))
+        connection = await maybe_await(kind.connect(url))
         async with entered(advisory_lock(connection, "k"), host.is_async):
             sql("SELECT pg_terminate_backend(%s, 5000)", [connection.info.backend_pid])
             if fails:
@@ -149,7 +149,7 @@ async def test_a_wrong_setting_stops_the_work_before_it_runs(host):
 
     with pytest.raises(SettingsError, match="nowhere"):
         await host.serve(body, filter="nowhere:check")
-        await settle(host.work(0))
+        await maybe_await(host.work(0))
     assert not ran
 
 
@@ -193,7 +193,7 @@ LEFT_BEHIND = """
 async def test_session_state_does_not_reach_the_next_attempt(host):
     async def body(n, db):
         found = await value(db, LEFT_BEHIND)
-        await settle(
+        await maybe_await(
             db.execute(
                 "SET search_path = tenant; CREATE TEMP TABLE staging (); LISTEN news;"
                 "PREPARE mine AS SELECT 1; SELECT pg_advisory_lock(1)"
@@ -296,7 +296,7 @@ async def test_a_retried_helper_does_not_write_twice(host, rows, savepoint):
     async def body(_, db):
         bodies.append(await insert(db, 0))
         helper = record if host.is_async else lambda db: run_blocking(record(db))
-        await settle(resilient(helper)(db))
+        await maybe_await(resilient(helper)(db))
 
     assert await host.run(body, db=True) is None
     assert (rows(), len(bodies)) == ([0, 1], 1 if savepoint else 2)

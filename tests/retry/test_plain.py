@@ -12,7 +12,7 @@ import pytest
 import stamina
 
 from resilience import SettingsError, Transient, configure, resilient
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from tests.waiting import eventually, until
 
 
@@ -39,7 +39,7 @@ def scripted(request):
 
 async def test_each_retry_is_one_warning(scripted, logs):
     job = scripted(ConnectionError("refused"), TimeoutError(), initial_delay="10ms", jitter=0)
-    assert await settle(job()) == "done"
+    assert await maybe_await(job()) == "done"
     assert [(e["event"], e["log_level"], e["attempt"]) for e in logs] == [
         ("retry.scheduled", "warning", 1),
         ("retry.scheduled", "warning", 2),
@@ -53,7 +53,7 @@ async def test_each_retry_is_one_warning(scripted, logs):
 async def test_the_last_error_is_raised_as_itself(scripted, logs, instant):
     errors = [ConnectionError(n) for n in range(9)]
     with pytest.raises(ConnectionError) as raised:
-        await settle(scripted(*errors)())
+        await maybe_await(scripted(*errors)())
     assert raised.value is errors[5]
     assert raised.value.__notes__ == ["job gave up after 6 attempts (max_retries)"]
     [gave_up] = logs.named("retry.gave_up")
@@ -63,7 +63,7 @@ async def test_the_last_error_is_raised_as_itself(scripted, logs, instant):
 async def test_other_errors_fail_at_once(scripted):
     job = scripted(error := ValueError())
     with pytest.raises(ValueError) as raised:
-        await settle(job())
+        await maybe_await(job())
     assert (raised.value, job.calls) == (error, 1)
 
 
@@ -72,7 +72,7 @@ async def test_skipped_backoffs_count_towards_max_elapsed(scripted, instant):
         *[Transient()] * 9, initial_delay=10, strategy="constant", jitter=0, max_elapsed=25
     )
     with pytest.raises(Transient):
-        await settle(job())
+        await maybe_await(job())
     assert job.calls == 3
 
 
@@ -80,7 +80,7 @@ async def test_skipped_backoffs_count_towards_max_elapsed(scripted, instant):
 async def test_interruptions_pass_through_any_policy(scripted, stop, instant):
     job = scripted(Transient(), stop(), retry_on=[BaseException], filter=lambda error: True)
     with pytest.raises(stop):
-        await settle(job())
+        await maybe_await(job())
     assert job.calls == 2
 
 
@@ -134,7 +134,7 @@ async def test_cleanup_after_a_cancellation_is_retried(scripted, instant):
         try:
             await asyncio.Event().wait()
         finally:
-            await settle(cleanup())
+            await maybe_await(cleanup())
 
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(work(), 0.01)
@@ -177,7 +177,7 @@ async def test_layers_add_up_when_the_inner_error_is_swallowed(scripted, instant
     @resilient
     async def outer():
         with suppress(ConnectionError):
-            await settle(inner())
+            await maybe_await(inner())
         raise Transient
 
     with pytest.raises(Transient):
@@ -190,8 +190,8 @@ async def test_an_inner_function_that_has_not_given_up_keeps_its_retries(scripte
 
     @resilient(max_retries=1)
     async def outer():
-        await settle(first())
-        return await settle(second())
+        await maybe_await(first())
+        return await maybe_await(second())
 
     assert await outer() == "done"
 
@@ -283,7 +283,7 @@ async def test_a_wrong_setting_raises_before_the_first_call_runs(scripted, proje
     project.write("settings.toml", "[retry]\njitter = 2")
     job = scripted()
     with pytest.raises(SettingsError, match=r"settings.toml: \[retry\] jitter should be less"):
-        await settle(job())
+        await maybe_await(job())
     assert job.calls == 0
 
 
@@ -299,12 +299,12 @@ async def test_an_operator_can_overrule_the_code(scripted, instant, retry, calls
     configure(retry=retry)
     job = scripted(*[Transient()] * 9, max_retries=2)
     with pytest.raises(Transient):
-        await settle(job())
+        await maybe_await(job())
     assert job.calls == calls
 
 
 async def test_the_applications_own_stamina_retries_still_log(scripted, logs, instant):
-    await settle(scripted(Transient())())
+    await maybe_await(scripted(Transient())())
     with suppress(KeyError):
         stamina.RetryingCaller(attempts=2, wait_initial=0, wait_jitter=0)(KeyError, {}.pop, 1)
     assert len(logs.named("stamina.retry_scheduled")) == 1

@@ -5,7 +5,7 @@ import pytest
 from resilience.schedules.calendars import at
 from resilience.schedules.clock_changes import clock_changes
 from resilience.schedules.cron import Cron
-from resilience.schedules.spec import MOST_PINS, to_spec
+from resilience.schedules.spec import MAX_PINS, to_spec
 from tests.schedules.matching import on_server, ours
 
 NEW_YORK, BERLIN, SYDNEY = "America/New_York", "Europe/Berlin", "Australia/Sydney"
@@ -74,4 +74,4 @@ def test_a_spec_stays_small():
     noon = to_spec(at("12:00", BERLIN), 2030)
     assert (len(noon.calendars), len(noon.intervals)) == (1, 0)
     assert not to_spec(Cron("* * * * * ?", BERLIN).timetable, 2030).intervals
-    assert 0 < len(to_spec(Cron("* 0-5 * * *", BERLIN).timetable, 2030).intervals) <= MOST_PINS
+    assert 0 < len(to_spec(Cron("* 0-5 * * *", BERLIN).timetable, 2030).intervals) <= MAX_PINS

@@ -14,7 +14,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from resilience import settings
 from resilience._internal.codec import codec_for
-from resilience._internal.durations import spell
+from resilience._internal.durations import format_duration
 from resilience.errors import JobConflict, JobNotFound, Transient
 from resilience.jobs import history, messages
 from resilience.jobs.history import Record
@@ -161,7 +161,7 @@ class Backend:
         problem = (
             await history.lack_of_workers(await self.temporal(), row["task_queue"])
             if isinstance(absent, JobNotFound)
-            else "Temporal is away"
+            else "Temporal is unreachable"
         )
         return replace(record, status=replace(record.status, problem=problem))
 
@@ -276,7 +276,7 @@ def check_retryable(status: JobStatus) -> None:
 def successor_of(id: str, lineage: Lineage) -> tuple[str, Lineage]:
     if time.time() - lineage.began > (kept := settings.current().postgres.receipt_retention):
         raise JobConflict(
-            f"the job {id} began over {spell(kept)} ago, and its receipts may be gone"
+            f"the job {id} began over {format_duration(kept)} ago, and its receipts may be gone"
         )
     lineage = replace(lineage, retries=lineage.retries + 1, attempt=1)
     return f"{lineage.root[:240]}-retry-{lineage.retries}", lineage

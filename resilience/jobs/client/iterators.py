@@ -12,7 +12,7 @@ T = TypeVar("T")
 AT_A_TIME = 100
 
 
-class Relay(Generic[T]):
+class CallerIterable(Generic[T]):
     """An async iterable, whose items are pulled by the thread that calls `serve`."""
 
     def __init__(self, items: Iterable[T]) -> None:

@@ -19,7 +19,7 @@ from resilience.jobs.client.map_handle import MapHandle, retry_map
 from resilience.jobs.client.results import Outcomes
 from resilience.jobs.map.protocol import MAP, Item
 from resilience.jobs.map.uploading import SHARD_SUFFIX, numbered, start_map
-from resilience.jobs.persistence import persist
+from resilience.jobs.persistence import with_retries
 from resilience.jobs.request import NO_INPUT, Submission, Target, checked_id, new_id, startable_id
 from resilience.jobs.status import JobState, JobStatus
 
@@ -74,7 +74,7 @@ class Jobs:
         return await self._run(Submission.of(job, input, id, delay))
 
     async def _run(self, submission: Submission) -> "JobHandle[Any]":
-        await persist("run", lambda: self._backend.start(submission))
+        await with_retries("run", lambda: self._backend.start(submission))
         return JobHandle(self, submission.id, submission.target)
 
     async def map(
@@ -123,7 +123,7 @@ class Jobs:
         """
         submission = Submission.of(job, input, id, delay)
         if connection is None:
-            await persist("enqueue", lambda: self._backend.enqueue(submission))
+            await with_retries("enqueue", lambda: self._backend.enqueue(submission))
         else:
             await self._backend.enqueue(submission, connection)
         return JobHandle(self, submission.id, submission.target, enqueued=True)
@@ -132,29 +132,29 @@ class Jobs:
         self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
     ) -> None:
         """Give a workflow's bookmark its payload, now or after a durable `delay`."""
-        json = messages.encode(PLAIN.encode, payload, "the payload", messages.LARGEST_PAYLOAD)
+        json = messages.encode(PLAIN.encode, payload, "the payload", messages.MAX_PAYLOAD)
         wait = seconds(delay or 0)
         classes = tuple(special_types(payload))
         offer = messages.Resumption(json, time.time() + wait, wait > 0, classes)
         tries = itertools.count()
-        await persist(
+        await with_retries(
             "resume", lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
         )
 
     async def status(self, id: str) -> JobStatus:
         """Where a job is. Raises `SetupError` if it has ended, and this client can't decode how."""
-        return (await persist("status", lambda: self._backend.record(id))).readable_status()
+        return (await with_retries("status", lambda: self._backend.record(id))).readable_status()
 
     async def cancel(self, id: str) -> None:
         """Ask a job to stop. One that has ended, or ends first, is left as it is."""
-        await persist("cancel", lambda: self._backend.cancel(id))
+        await with_retries("cancel", lambda: self._backend.cancel(id))
 
     async def retry(self, id: str) -> "JobHandle[Any]":
         """Start a linked job where a failed or cancelled one stopped. Committed work is not redone."""
         if (status := await self.status(id)).name == MAP:
             check_retryable(status)
             return self.handle(await retry_map(self._backend, id))
-        successor = await persist("retry", lambda: self._backend.retry(id))
+        successor = await with_retries("retry", lambda: self._backend.retry(id))
         return self.handle(successor.id)
 
     def list(

@@ -14,7 +14,7 @@ from resilience.jobs.client.backend import Backend, successor_of
 from resilience.jobs.map.protocol import Manifest
 from resilience.jobs.map.shards import reports, unfinished
 from resilience.jobs.map.uploading import manifest_of, start_map
-from resilience.jobs.persistence import persist
+from resilience.jobs.persistence import with_retries
 from resilience.jobs.request import Target
 from resilience.jobs.status import Failure, MapProgress
 from resilience.temporal.starting import with_headers
@@ -47,7 +47,7 @@ class MapHandle(Generic[T]):
             return await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue)
 
         backend = self._jobs._backend
-        packed = await persist("status", read)
+        packed = await with_retries("status", read)
         return (
             history.read_progress(packed)
             if packed
@@ -99,6 +99,6 @@ async def retry_map(backend: Backend, id: str) -> str:
 
 
 async def _manifest(backend: Backend, id: str) -> Manifest:
-    if manifest := await persist("status", lambda: manifest_of(backend, id)):
+    if manifest := await with_retries("status", lambda: manifest_of(backend, id)):
         return manifest
     raise JobNotFound(f"there is no map with the id {id}")

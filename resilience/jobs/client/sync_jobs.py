@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 from psycopg import Connection
 
 from resilience._internal.sync_bridge import run_blocking
-from resilience.jobs.client.iterators import ReadAhead, Relay
+from resilience.jobs.client.iterators import CallerIterable, ReadAhead
 from resilience.jobs.client.jobs import PARALLELISM, Delay, JobHandle, Jobs, Returning
 from resilience.jobs.client.map_handle import MapHandle, Outcome
 from resilience.jobs.map.uploading import refuse_scalars
@@ -73,11 +73,11 @@ class SyncJobs:
     ) -> "SyncMapHandle[Any]":
         """`items` is read in the caller's thread, where a Django query set expects to be."""
         refuse_scalars(items)
-        relay = Relay(items)
+        source = CallerIterable(items)
         return SyncMapHandle(
             self,
             self._call(
-                lambda jobs: jobs.map(job, relay, id=id, parallelism=parallelism), relay.serve
+                lambda jobs: jobs.map(job, source, id=id, parallelism=parallelism), source.serve
             ),
         )
 

@@ -10,16 +10,16 @@ from resilience.jobs.status import Failure
 MAP = "resilience.map"
 SHARD = "resilience.shard"
 BATCH = "resilience.batch"
-WAKE = "resilience.wake"
-DISMISS = "resilience.dismiss"
-GO = "resilience.go"
+START_SHARDS = "resilience.wake"
+CANCEL_SHARDS = "resilience.dismiss"
+START_SHARD = "resilience.go"
 REPORT = "resilience.report"
-TALLY = "resilience.tally"
+SHARD_PROGRESS = "resilience.progress"
 STATE_MEMO = "resilience.map"
 
-MOST_ITEMS = 500
-"""In a shard. With `LARGEST_RESULT`, this keeps its history within Temporal's 50 MB."""
-LARGEST_RESULT = 2**16
+MAX_ITEMS = 500
+"""In a shard. With `MAX_RESULT`, this keeps its history within Temporal's 50 MB."""
+MAX_RESULT = 2**16
 _REFUSED = '{"resilience.refused":'
 
 Item = tuple[int, str]
@@ -39,7 +39,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Go:
+class StartShard:
     map_id: str
     number: int
     job: str
@@ -48,7 +48,7 @@ class Go:
 
 @dataclass(frozen=True)
 class Batch:
-    go: Go
+    go: StartShard
     done: list[int] = field(default_factory=list)
     one_by_one: bool = False
 
@@ -66,7 +66,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Tally:
+class ShardProgress:
     """How one shard stands."""
 
     number: int
@@ -81,13 +81,13 @@ class MapState:
     woken: int = 0
     succeeded: int = 0
     failed: int = 0
-    active: dict[int, Tally] = field(default_factory=dict)
+    active: dict[int, ShardProgress] = field(default_factory=dict)
     cancelled: bool = False
 
 
 @dataclass(frozen=True)
 class Shards:
-    """Some of a map's shards, to wake or to dismiss."""
+    """Some of a map's shards, to start_shards or to cancel_shards."""
 
     map_id: str
     manifest: Manifest

@@ -15,11 +15,11 @@ from resilience.errors import JobNotFound
 from resilience.jobs import history, messages
 from resilience.jobs.client.backend import is_not_found
 from resilience.jobs.map import protocol
-from resilience.jobs.map.protocol import Go, Item, Manifest, Report, Shards, Tally
-from resilience.jobs.workflows.map import STRAGGLERS
+from resilience.jobs.map.protocol import Item, Manifest, Report, ShardProgress, Shards, StartShard
+from resilience.jobs.workflows.map import MAX_SHARDS_PER_PLACE
 from resilience.policy.faults import is_transient
 
-ASLEEP_FOR = 90 * 86400.0
+SHARD_START_DELAY = 90 * 86400.0
 """A workflow whose start is put off costs no worker any memory. This also limits a map's length."""
 
 
@@ -27,9 +27,9 @@ def shard_id(prefix: str, number: int) -> str:
     return f"{prefix}/{number}"
 
 
-@activity.defn(name=protocol.WAKE)
-async def wake(packed: RawValue) -> RawValue:
-    """Returns the tallies of any that have ended. Only signal-with-start cuts a delay short."""
+@activity.defn(name=protocol.START_SHARDS)
+async def start_shards(packed: RawValue) -> RawValue:
+    """Returns the progresses of any that have ended. Only signal-with-start cuts a delay short."""
     shards = messages.unpack(Shards, packed)
     manifest = shards.manifest
 
@@ -41,9 +41,9 @@ async def wake(packed: RawValue) -> RawValue:
                 id=shard_id(manifest.prefix, number),
                 task_queue=activity.info().task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                start_signal=protocol.GO,
+                start_signal=protocol.START_SHARD,
                 start_signal_args=[
-                    messages.pack(Go(shards.map_id, number, manifest.job, manifest.lineage))
+                    messages.pack(StartShard(shards.map_id, number, manifest.job, manifest.lineage))
                 ],
             )
         except WorkflowAlreadyStartedError:
@@ -52,28 +52,28 @@ async def wake(packed: RawValue) -> RawValue:
 
     alive = await asyncio.gather(*map(one, shards.numbers))
     ended = [number for number, is_alive in zip(shards.numbers, alive, strict=True) if not is_alive]
-    return await _tallies(manifest.prefix, ended)
+    return await _progress_of(manifest.prefix, ended)
 
 
-@activity.defn(name=protocol.DISMISS)
-async def dismiss(packed: RawValue) -> RawValue:
-    """Returns the tallies of those that were woken, and have ended."""
+@activity.defn(name=protocol.CANCEL_SHARDS)
+async def cancel_shards(packed: RawValue) -> RawValue:
+    """Returns the progresses of those that were woken, and have ended."""
     shards = messages.unpack(Shards, packed)
     prefix = shards.manifest.prefix
     ended = await stop(activity.client(), prefix, shards.numbers, gently=shards.woken)
-    return await _tallies(prefix, ended if shards.woken else [])
+    return await _progress_of(prefix, ended if shards.woken else [])
 
 
-async def _tallies(prefix: str, numbers: list[int]) -> RawValue:
+async def _progress_of(prefix: str, numbers: list[int]) -> RawValue:
     """From their histories: a shard's own word may have come while the map could not hear it."""
-    tallies = []
+    progresses = []
     for number in numbers:
         succeeded = failed = 0
         with suppress(JobNotFound):
             async for report in reports_of(activity.client(), shard_id(prefix, number)):
                 succeeded, failed = succeeded + len(report.results), failed + len(report.failures)
-        tallies.append(Tally(number, succeeded, failed, ended=True))
-    return messages.raw(codec_for(list[Tally]).encode(tallies))
+        progresses.append(ShardProgress(number, succeeded, failed, ended=True))
+    return messages.raw(codec_for(list[ShardProgress]).encode(progresses))
 
 
 async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:
@@ -158,7 +158,7 @@ async def reports(client: Client, manifest: Manifest) -> AsyncIterator[Report]:
         except Exception as error:
             await queue.put(error)
 
-    at_once = min(STRAGGLERS * manifest.parallelism, manifest.shards)
+    at_once = min(MAX_SHARDS_PER_PLACE * manifest.parallelism, manifest.shards)
     followers = [asyncio.create_task(follow()) for _ in range(at_once)]
     try:
         while at_once:

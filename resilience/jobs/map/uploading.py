@@ -16,13 +16,13 @@ from resilience.jobs import history, messages
 from resilience.jobs.client.backend import Backend, is_not_found
 from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Item, Manifest
-from resilience.jobs.map.shards import ASLEEP_FOR, shard_id, stop
+from resilience.jobs.map.shards import SHARD_START_DELAY, shard_id, stop
 from resilience.jobs.messages import Lineage
-from resilience.jobs.persistence import persist
+from resilience.jobs.persistence import with_retries
 from resilience.jobs.request import Submission, Target
 
-FEWEST_ITEMS = 8
-LARGEST_SHARD = 500_000
+MIN_ITEMS = 8
+MAX_SHARD = 500_000
 """In bytes, unless one item is larger. Temporal warns of a payload above 512 KiB."""
 AT_ONCE = 8
 SHARD_SUFFIX = 20
@@ -71,7 +71,7 @@ async def start_map(
 ) -> None:
     if not 1 <= parallelism <= 200:
         raise InvalidInput("parallelism should be from 1 to 200")
-    existing = await persist("run", lambda: manifest_of(backend, id))
+    existing = await with_retries("run", lambda: manifest_of(backend, id))
     prefix, digest, count, total = f"{id}/{uuid.uuid4().hex[:8]}", blake2b(digest_size=16), 0, 0
     uploads: list[asyncio.Task[None]] = []
     values = _ValueDigest(target)
@@ -81,7 +81,7 @@ async def start_map(
             digest.update(text.encode())
             if existing is None:
                 stored = Submission(
-                    Target.of(protocol.SHARD), shard_id(prefix, count), text, ASLEEP_FOR
+                    Target.of(protocol.SHARD), shard_id(prefix, count), text, SHARD_START_DELAY
                 )
                 uploads.append(asyncio.create_task(_start(backend, stored)))
                 if len(uploads) >= AT_ONCE:
@@ -103,7 +103,7 @@ async def start_map(
         except JobConflict:  # somebody used the id while we stored our items
             await values.add_stored(backend, ours)
             await _take_back(backend, prefix, count)
-    return await persist("run", lambda: _check_same(backend, submission, ours, values))
+    return await with_retries("run", lambda: _check_same(backend, submission, ours, values))
 
 
 class _ValueDigest:
@@ -163,12 +163,12 @@ async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
     shard: list[Item] = []
     size = sent = 0
     async for index, text in items:
-        if (length := len(text) if text.isascii() else len(text.encode())) > messages.LARGEST_JSON:
+        if (length := len(text) if text.isascii() else len(text.encode())) > messages.MAX_JSON:
             text = protocol.refused(
-                f"the input is {length:,} bytes, and the limit is {messages.LARGEST_JSON:,}"
+                f"the input is {length:,} bytes, and the limit is {messages.MAX_JSON:,}"
             )
-        most = min(max(sent // 2, FEWEST_ITEMS), protocol.MOST_ITEMS)
-        if shard and (size + length > LARGEST_SHARD or len(shard) == most):
+        most = min(max(sent // 2, MIN_ITEMS), protocol.MAX_ITEMS)
+        if shard and (size + length > MAX_SHARD or len(shard) == most):
             yield shard
             shard, size, sent = [], 0, sent + len(shard)
         shard.append((index, text))
@@ -178,7 +178,7 @@ async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
 
 
 async def _start(backend: Backend, submission: Submission) -> None:
-    await persist("run", lambda: backend.start(submission))
+    await with_retries("run", lambda: backend.start(submission))
 
 
 async def _take_back(backend: Backend, prefix: str, count: int) -> None:

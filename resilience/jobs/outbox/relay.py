@@ -26,7 +26,7 @@ BATCH = 50
 CONNECTIONS = 2
 
 
-class Reconciler:
+class Relay:
     """Serves one task queue: only that queue's workers have its codec and its interceptors."""
 
     def __init__(self, backend: Backend) -> None:

@@ -10,10 +10,10 @@ from psycopg import AsyncConnection, AsyncCursor, Connection, Cursor
 from psycopg.rows import dict_row
 
 from resilience._internal.codec import codec_for
-from resilience._internal.sync_bridge import settle
+from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
 from resilience.jobs.status import Failure, JobState, JobStatus
-from resilience.postgres.lending import OwnSession
+from resilience.postgres.lending import PooledConnection
 from resilience.postgres.raw import AnyConnection
 from resilience.postgres.store import Store
 from resilience.telemetry import tracing
@@ -76,11 +76,13 @@ class JobTable:
         self._checked.add(connection.pgconn)
 
 
-async def _execute_alone(session: OwnSession, query: str, /, **parameters: object) -> list[Row]:
+async def _execute_alone(
+    session: PooledConnection, query: str, /, **parameters: object
+) -> list[Row]:
     """In a transaction of its own. Under SERIALIZABLE, our polling would fail users' transactions."""
     connection = session.connection
     if not connection.autocommit:
-        await settle(connection.set_autocommit(True))
+        await maybe_await(connection.set_autocommit(True))
     if session.baseline.is_read_committed:
         return await execute(connection, query, **parameters)
     await session.run("BEGIN ISOLATION LEVEL READ COMMITTED")
@@ -98,8 +100,8 @@ async def execute(connection: AnyConnection, query: str, /, **parameters: object
         cursor = Cursor(connection, row_factory=dict_row)
     else:
         raise TypeError(f"connection should be psycopg 3's, not {type(connection).__name__}")
-    await settle(cursor.execute(QUERIES[query], parameters or None))
-    return await settle(cursor.fetchall()) if cursor.pgresult.nfields else []
+    await maybe_await(cursor.execute(QUERIES[query], parameters or None))
+    return await maybe_await(cursor.fetchall()) if cursor.pgresult.nfields else []
 
 
 def dump_context(headers: Headers) -> str | None:

@@ -23,7 +23,7 @@ from resilience.jobs.definition import Job
 from resilience.jobs.messages import Plan, Request
 from resilience.jobs.pulse import ASKED_TO, pulsing
 from resilience.jobs.runtime.catalog import Catalog
-from resilience.jobs.runtime.executor import Execution
+from resilience.jobs.runtime.executor import JobExecutor
 from resilience.jobs.runtime.inputs import read_input, receipt_keys
 from resilience.jobs.workflows.activities import retry_in
 from resilience.postgres.pool import PoolTimeout
@@ -31,12 +31,12 @@ from resilience.postgres.store import Store
 from resilience.telemetry.redaction import Redacted
 from resilience.temporal.failures import HandedBack, as_application_error
 
-LONGEST_DEPLOY = timedelta(minutes=15)
+MAX_DEPLOY = timedelta(minutes=15)
 PATIENCE = 20.0
 """How long an attempt waits for its lock before it is handed back."""
 
 
-class Performer:
+class JobActivities:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.shared: Any = None
@@ -102,7 +102,7 @@ class Performer:
         # It may be an older worker, in the middle of a deploy. Or the step has been removed.
         info = activity.info()
         problem = f"a worker lacks the step {request.step.id}, or its schedule"
-        if info.started_time - info.scheduled_time < LONGEST_DEPLOY:
+        if info.started_time - info.scheduled_time < MAX_DEPLOY:
             raise HandedBack("UnknownJob", problem, 1)
         raise ApplicationError(problem, type="UnknownJob", non_retryable=True)
 
@@ -132,11 +132,11 @@ class Performer:
         with refusing():
             context = self.context_for(job, request, previous)
         arguments: list[object] = [context.parameters]
-        attempt = JobAttempt(job.guard, activity.info(), arguments, request=request)
+        attempt = JobAttempt(job.config, activity.info(), arguments, request=request)
 
         async def run() -> str:
             arguments.append(value := read_input(job, json, in_unit=request.name != job.name))
-            execution = Execution(job, value, context, request.largest_result, self.threads)
+            execution = JobExecutor(job, value, context, request.largest_result, self.threads)
             return await self._take_turn(job, execution, _receipt(job, request, input))
 
         with (
@@ -145,7 +145,7 @@ class Performer:
         ):
             return messages.raw(await attempt.run(run))
 
-    async def _take_turn(self, job: Job, execution: Execution, receipt: list[str]) -> str:
+    async def _take_turn(self, job: Job, execution: JobExecutor, receipt: list[str]) -> str:
         """Waiting for the lock or for a connection spends no retry, and never fills the worker."""
         info = activity.info()
         room = rooms[info.task_queue][True]

@@ -11,7 +11,7 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.service import RPCError
 
-from resilience._internal.sync_bridge import Gate
+from resilience._internal.sync_bridge import FairSemaphore
 from resilience.attempts.breaker import Outages
 from resilience.errors import InvalidInput, LockTimeout
 from resilience.jobs import messages
@@ -22,8 +22,8 @@ from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Batch, Report
 from resilience.jobs.map.shards import filled_inputs
 from resilience.jobs.messages import Request
-from resilience.jobs.runtime.activities import PATIENCE, Performer
-from resilience.jobs.runtime.executor import Execution
+from resilience.jobs.runtime.activities import PATIENCE, JobActivities
+from resilience.jobs.runtime.executor import JobExecutor
 from resilience.jobs.runtime.inputs import read_input, receipt_keys, with_generated_defaults
 from resilience.jobs.status import Failure
 from resilience.jobs.workflows.activities import retry_in
@@ -35,19 +35,19 @@ from resilience.telemetry.retries import recovered
 from resilience.temporal.failures import HandedBack
 
 REPORT_EVERY = 1.0
-LARGEST_REPORT = 2**18
+MAX_REPORT = 2**18
 
 
 class Batches:
     """All the maps on a worker share `slots` places, so that items obey its concurrency."""
 
-    def __init__(self, performer: Performer, slots: int) -> None:
+    def __init__(self, performer: JobActivities, slots: int) -> None:
         self.performer = performer
-        self._places = defaultdict[str, Gate](lambda: Gate(slots))
+        self._places = defaultdict[str, FairSemaphore](lambda: FairSemaphore(slots))
         self.alone = asyncio.Lock()
         """Suspects from different shards run apart, so that a crash has one."""
 
-    def places_for(self, job: Job) -> Gate:
+    def places_for(self, job: Job) -> FairSemaphore:
         """An exclusive job has its own, since its items wait for their lock in them."""
         return self._places[job.name if job.lock else ""]
 
@@ -77,7 +77,7 @@ class BatchRun:
         self._alone = batches.alone
         self._job, self._batch, self._reported = job, batch, reported
         self._info = activity.info()
-        self._outages = Outages.current() if job.guard.policy().max_attempts > 1 else None
+        self._outages = Outages.current() if job.config.policy().max_attempts > 1 else None
         self._unsent = Report()
         self._filled: dict[int, str] = {}
         self._not_begun = 0
@@ -95,7 +95,7 @@ class BatchRun:
             work.result()
             if (
                 not self._leaving.is_set()
-                and len(messages.pack(self._unsent).payload.data) < LARGEST_REPORT
+                and len(messages.pack(self._unsent).payload.data) < MAX_REPORT
             ):
                 return self._unsent
         except asyncio.CancelledError:
@@ -144,7 +144,7 @@ class BatchRun:
         unsent, size = Report(), 0
         for index in self._filled.keys() - stored.keys():
             unsent.inputs[index] = self._filled[index]
-            if (size := size + len(self._filled[index])) > LARGEST_REPORT:
+            if (size := size + len(self._filled[index])) > MAX_REPORT:
                 if not await self._send(unsent):
                     return False
                 unsent, size = Report(), 0
@@ -156,7 +156,7 @@ class BatchRun:
         id = f"{go.map_id}[{index}]"
         began, attempt = None, 1
         while not self._leaving.is_set():
-            await self._places.enter(is_async=True)
+            await self._places.acquire(is_async=True)
             try:
                 if self._should_leave():
                     return
@@ -170,7 +170,7 @@ class BatchRun:
                     began,
                 )
             finally:
-                self._places.leave()
+                self._places.release()
             if delay is None:
                 outcome = "succeeded" if index in self._unsent.results else "failed"
                 telemetry.ended(job.name, outcome, monotonic() - began)
@@ -201,7 +201,7 @@ class BatchRun:
                 elapsed=monotonic() - began,
             )
             info = replace(self._info, workflow_id=context.id)
-            failure = await ItemAttempt(job.guard, info, (), request=request).hand_over(error)
+            failure = await ItemAttempt(job.config, info, (), request=request).hand_over(error)
             if (delay := retry_in(failure)) is None:
                 self._unsent.failures[index] = Failure(failure.type or "", failure.message)
             return delay
@@ -211,7 +211,7 @@ class BatchRun:
 
     async def _execute(self, value: object, context: JobContext, receipt: list[str]) -> str:
         job, performer = self._job, self._performer
-        execution = Execution(job, value, context, protocol.LARGEST_RESULT, performer.threads)
+        execution = JobExecutor(job, value, context, protocol.MAX_RESULT, performer.threads)
         while True:
             try:
                 result = await execution.run(performer.store_for(job), receipt, PATIENCE)
@@ -222,7 +222,7 @@ class BatchRun:
                 return result
 
     def _should_leave(self) -> bool:
-        waiting = self._job.guard.needs_database and self._outages and self._outages.hold()
+        waiting = self._job.config.needs_database and self._outages and self._outages.hold()
         if waiting or activity.is_worker_shutdown():
             self._leaving.set()
         return self._leaving.is_set()
@@ -240,7 +240,7 @@ class BatchRun:
             report, size = Report({}, dict(unsent.failures), self._not_begun == 0), 0
             for index, result in unsent.results.items():
                 report.results[index] = result
-                if (size := size + len(result)) > LARGEST_REPORT:
+                if (size := size + len(result)) > MAX_REPORT:
                     break
             if not await self._send(report):
                 return False

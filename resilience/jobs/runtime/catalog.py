@@ -20,7 +20,7 @@ from resilience.postgres.connecting import configured_url
 from resilience.settings.schedule_tables import StepTable, UnitsTable, UnitTable, secret_source
 from resilience.settings.sources import dotenv_variable
 
-MOST_CRASHES = 3
+MAX_CRASHES = 3
 
 
 class UndeclaredSchedule(JobError):
@@ -121,7 +121,7 @@ class Catalog:
 
     def _step(self, id: str, name: str, *, stops_unit: bool = True) -> Step:
         job = self.jobs[name]
-        crashes = min(job.guard.policy().max_attempts, MOST_CRASHES)
+        crashes = min(job.config.policy().max_attempts, MAX_CRASHES)
         return Step(id, name, job.timeout, crashes, stops_unit)
 
     def can_run(self, request: Request) -> bool:

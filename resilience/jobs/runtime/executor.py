@@ -11,8 +11,8 @@ from typing import Any
 
 from psycopg import Error
 
-from resilience._internal.durations import spell
-from resilience._internal.sync_bridge import interrupt, run_blocking, settle
+from resilience._internal.durations import format_duration
+from resilience._internal.sync_bridge import interrupt, maybe_await, run_blocking
 from resilience.errors import Permanent
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
@@ -29,7 +29,7 @@ CANCEL_AGAIN_AFTER = 5.0
 """How long async code has to clean up, or to ignore its cancellation, before it gets another."""
 
 
-class Execution:
+class JobExecutor:
     """Runs one attempt in a task or a thread of its own, and stops it when it has to end.
 
     So the body can't swallow a timeout or a cancellation: it is this object that gets them.
@@ -64,7 +64,9 @@ class Execution:
             while not running.done():
                 spent = 0 if self.began is None or self._has_returned else monotonic() - self.began
                 if spent >= timeout:
-                    raise TimeoutError(f"the attempt ran past its timeout of {spell(timeout)}")
+                    raise TimeoutError(
+                        f"the attempt ran past its timeout of {format_duration(timeout)}"
+                    )
                 await asyncio.wait([running], timeout=timeout - spent)
         except (asyncio.CancelledError, TimeoutError):
             if not await self._stop(running):
@@ -128,7 +130,7 @@ class Execution:
             if self._context.cancelled:
                 return None
             result = self._job.function(**arguments)
-            return await settle(result) if self._job.is_async else result
+            return await maybe_await(result) if self._job.is_async else result
         finally:
             with self._mutex:
                 self._in_body = None

@@ -10,7 +10,7 @@ from resilience.errors import InvalidInput
 from resilience.jobs import messages
 from resilience.jobs.definition import Job
 from resilience.jobs.messages import Lineage
-from resilience.telemetry.redaction import Redacted, describe_refusal
+from resilience.telemetry.redaction import Redacted, describe_error
 
 MAX_FILLED = 2**18
 """The most bytes of input that are stored a second time, with their generated defaults."""
@@ -40,7 +40,7 @@ def with_generated_defaults(job: Job, json: str | None) -> str | None:
         if not _is_valid(job, json):  # the attempt will say why
             return None
         reason = (
-            describe_refusal(error, messages.plain(json)) if isinstance(error, ValueError) else ""
+            describe_error(error, messages.plain(json)) if isinstance(error, ValueError) else ""
         )
         raise _must_be_sent(job, reason or type(error).__name__) from None
     if filled and len(filled.encode()) > MAX_FILLED:

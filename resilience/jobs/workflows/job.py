@@ -107,7 +107,7 @@ class JobRun:
             await workflow.wait_condition(lambda: False)
         if plan.retry_in is not None:
             await self._back_off(plan.retry_in)
-        return await self._run_step(plan.steps[0], messages.LARGEST_JSON)
+        return await self._run_step(plan.steps[0], messages.MAX_JSON)
 
     async def _begin(self, request: Request) -> RawValue:
         options: dict[str, Any] = {
@@ -162,7 +162,7 @@ class JobRun:
         for step in steps:
             try:
                 results[step.id] = messages.text(
-                    await self._run_step(step, messages.LARGEST_JSON // len(steps))
+                    await self._run_step(step, messages.MAX_JSON // len(steps))
                 )
             except ApplicationError as error:
                 if step.stops_unit:

@@ -13,8 +13,16 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 from resilience._internal.codec import codec_for
 from resilience.jobs import messages
 from resilience.jobs.map import protocol
-from resilience.jobs.map.protocol import Batch, Go, Manifest, MapState, Report, Shards, Tally
-from resilience.jobs.runtime.catalog import MOST_CRASHES
+from resilience.jobs.map.protocol import (
+    Batch,
+    Manifest,
+    MapState,
+    Report,
+    ShardProgress,
+    Shards,
+    StartShard,
+)
+from resilience.jobs.runtime.catalog import MAX_CRASHES
 from resilience.jobs.status import Failure, MapProgress
 from resilience.jobs.workflows.activities import (
     HAND_BACKS_ONLY,
@@ -24,10 +32,10 @@ from resilience.jobs.workflows.activities import (
     stop_if_cancelled,
 )
 
-STRAGGLERS = 4
+MAX_SHARDS_PER_PLACE = 4
 """Shards that have only slow items left may run up to this many times the parallelism."""
 LOOK_EVERY = timedelta(minutes=5)
-DISMISSED_AT_ONCE = 200
+CANCELLED_AT_ONCE = 200
 _SLOTS = ("__dict__", "__weakref__")
 
 
@@ -49,25 +57,25 @@ class MapWorkflow:
         self.manifest = messages.unpack(Manifest, packed)
         saved = workflow.memo_value(protocol.STATE_MEMO, None, type_hint=RawValue)
         self.state = messages.unpack(MapState, saved) if saved else MapState()
-        self.news = False
-        self.early: dict[int, Tally] = {}
+        self.changed = False
+        self.early: dict[int, ShardProgress] = {}
 
     @workflow.run
     async def run(self, packed: RawValue) -> RawValue:
         state, shards = self.state, self.manifest.shards
         while True:
-            self.news = False
+            self.changed = False
             if workflow.cancellation_reason() is not None and not state.cancelled:
                 state.cancelled = True
-                await self._tell(protocol.DISMISS, list(state.active), woken=True)
-            room = DISMISSED_AT_ONCE if state.cancelled else self._room()
+                await self._call(protocol.CANCEL_SHARDS, list(state.active), woken=True)
+            room = CANCELLED_AT_ONCE if state.cancelled else self._free_places()
             if numbers := list(range(state.woken, min(state.woken + room, shards))):
                 state.woken += len(numbers)
-                state.active |= {} if state.cancelled else {n: Tally(n) for n in numbers}
+                state.active |= {} if state.cancelled else {n: ShardProgress(n) for n in numbers}
                 for number in sorted(self.early.keys() & numbers):
                     self._count(self.early.pop(number))
-                await self._tell(
-                    protocol.DISMISS if state.cancelled else protocol.WAKE,
+                await self._call(
+                    protocol.CANCEL_SHARDS if state.cancelled else protocol.START_SHARDS,
                     numbers,
                     woken=not state.cancelled,
                 )
@@ -84,33 +92,33 @@ class MapWorkflow:
                 }
                 workflow.continue_as_new(packed, memo=memo)
             if state.active and not (state.cancelled and state.woken < shards):
-                await self._wait_for_news()
+                await self._wait_for_change()
 
-    @workflow.signal(name=protocol.TALLY)
-    def tally(self, packed: RawValue) -> None:
-        self._count(messages.unpack(Tally, packed))
+    @workflow.signal(name=protocol.SHARD_PROGRESS)
+    def on_shard_progress(self, packed: RawValue) -> None:
+        self._count(messages.unpack(ShardProgress, packed))
 
-    def _count(self, tally: Tally) -> None:
+    def _count(self, shard: ShardProgress) -> None:
         state = self.state
-        if before := state.active.pop(tally.number, None):
-            state.succeeded += tally.succeeded - before.succeeded
-            state.failed += tally.failed - before.failed
-            state.active |= {} if tally.ended else {tally.number: tally}
-            self.news = True
-        elif tally.number >= state.woken:  # it was woken by a workflow task that was then lost
-            self.early[tally.number] = tally
+        if before := state.active.pop(shard.number, None):
+            state.succeeded += shard.succeeded - before.succeeded
+            state.failed += shard.failed - before.failed
+            state.active |= {} if shard.ended else {shard.number: shard}
+            self.changed = True
+        elif shard.number >= state.woken:  # it was woken by a workflow task that was then lost
+            self.early[shard.number] = shard
 
-    def _room(self) -> int:
+    def _free_places(self) -> int:
         active, parallelism = self.state.active.values(), self.manifest.parallelism
-        busy = sum(not tally.all_begun for tally in active)
-        return min(parallelism - busy, STRAGGLERS * parallelism - len(active))
+        busy = sum(not shard.all_begun for shard in active)
+        return min(parallelism - busy, MAX_SHARDS_PER_PLACE * parallelism - len(active))
 
-    async def _wait_for_news(self) -> None:
+    async def _wait_for_change(self) -> None:
         try:
-            await workflow.wait_condition(lambda: self.news, timeout=LOOK_EVERY)
+            await workflow.wait_condition(lambda: self.changed, timeout=LOOK_EVERY)
         except TimeoutError:  # somebody may have terminated a shard, which then tells us nothing
-            await self._tell(
-                protocol.DISMISS if self.state.cancelled else protocol.WAKE,
+            await self._call(
+                protocol.CANCEL_SHARDS if self.state.cancelled else protocol.START_SHARDS,
                 list(self.state.active),
                 woken=True,
             )
@@ -118,7 +126,7 @@ class MapWorkflow:
             if workflow.cancellation_reason() is None or workflow.unsafe.is_read_only():
                 raise
 
-    async def _tell(self, what: str, numbers: list[int], *, woken: bool) -> None:
+    async def _call(self, what: str, numbers: list[int], *, woken: bool) -> None:
         ended: RawValue = await despite_cancellation(
             workflow.start_local_activity(
                 what,
@@ -131,8 +139,8 @@ class MapWorkflow:
                 start_to_close_timeout=timedelta(minutes=2),
             )
         )
-        for tally in codec_for(list[Tally]).decode(messages.text(ended)):
-            self._count(tally)
+        for shard in codec_for(list[ShardProgress]).decode(messages.text(ended)):
+            self._count(shard)
 
     def _end(self, progress: MapProgress) -> RawValue:
         if progress.succeeded == progress.total:
@@ -151,7 +159,7 @@ class ShardWorkflow:
     """Holds up to 500 items and their outcomes, and runs them in one activity."""
 
     def __init__(self) -> None:
-        self.go: Go | None = None
+        self.go: StartShard | None = None
         self.succeeded: dict[int, bool] = {}
         self.all_begun = False
         self.alone: int | None = None
@@ -166,20 +174,20 @@ class ShardWorkflow:
             return messages.pack(await self._run_items(self.go, items))
         finally:
             if not workflow.unsafe.is_read_only():
-                await despite_cancellation(asyncio.ensure_future(self._tell_the_map(ended=True)))
+                await despite_cancellation(asyncio.ensure_future(self._send_progress(ended=True)))
 
-    @workflow.signal(name=protocol.GO)
+    @workflow.signal(name=protocol.START_SHARD)
     def begin(self, packed: RawValue) -> None:
-        self.go = messages.unpack(Go, packed)
+        self.go = messages.unpack(StartShard, packed)
 
     @workflow.signal(
         name=protocol.REPORT, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON
     )
     async def report(self, packed: RawValue) -> None:
         self._note(messages.unpack(Report, packed))
-        await self._tell_the_map(ended=False)
+        await self._send_progress(ended=False)
 
-    async def _run_items(self, go: Go, items: RawValue) -> Report:
+    async def _run_items(self, go: StartShard, items: RawValue) -> Report:
         """After two crashes the items run one by one, so that the one to blame can be told."""
         lost, blamed, crashes = Report(), Counter[int | None](), 0
         total = sum(1 for _ in protocol.split(messages.text(items)))
@@ -196,9 +204,9 @@ class ShardWorkflow:
             crashes += 1
             suspect, self.alone = self.alone, None
             blamed[suspect] += suspect not in self.succeeded
-            if suspect is not None and blamed[suspect] == MOST_CRASHES:
+            if suspect is not None and blamed[suspect] == MAX_CRASHES:
                 lost.failures[suspect] = Failure(
-                    "WorkerLost", f"its worker died {MOST_CRASHES} times while it ran alone"
+                    "WorkerLost", f"its worker died {MAX_CRASHES} times while it ran alone"
                 )
                 self._note(lost)
                 crashes = 0
@@ -228,11 +236,13 @@ class ShardWorkflow:
         self.all_begun |= report.all_begun
         self.alone = self.alone if report.alone is None else report.alone
 
-    async def _tell_the_map(self, *, ended: bool) -> None:
+    async def _send_progress(self, *, ended: bool) -> None:
         assert self.go
         good = sum(self.succeeded.values())
-        tally = Tally(self.go.number, good, len(self.succeeded) - good, self.all_begun, ended)
+        shard = ShardProgress(
+            self.go.number, good, len(self.succeeded) - good, self.all_begun, ended
+        )
         with suppress(FailureError):  # it was terminated
             await workflow.get_external_workflow_handle(self.go.map_id).signal(
-                protocol.TALLY, messages.pack(tally)
+                protocol.SHARD_PROGRESS, messages.pack(shard)
             )

@@ -24,7 +24,7 @@ def retry_after(error: BaseException) -> float | None:
     return None
 
 
-def judge(error: BaseException) -> bool | None:
+def classify(error: BaseException) -> bool | None:
     response = _response(error)
     for name in ("status_code", "status"):
         if isinstance(status := attribute(response, name), int):

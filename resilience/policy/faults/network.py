@@ -76,7 +76,7 @@ _PRESUMPTIONS = {
 }
 
 
-def judge(error: BaseException) -> bool | None:
+def classify(error: BaseException) -> bool | None:
     if (verdict := look_up(error, _VERDICTS)) is not None:
         return verdict
     if isinstance(error, socket.gaierror):
@@ -93,7 +93,7 @@ def judge(error: BaseException) -> bool | None:
     return None
 
 
-def presume(error: BaseException) -> bool | None:
+def classify_wrapper(error: BaseException) -> bool | None:
     """The verdict on a wrapper whose contents can't tell."""
     return look_up(error, _PRESUMPTIONS)
 

@@ -56,17 +56,17 @@ def is_database_error(error: BaseException) -> bool:
     )
 
 
-def judge(error: BaseException) -> bool | None:
+def classify(error: BaseException) -> bool | None:
     if state := _own_sqlstate(error):
         return state.startswith(_TRANSIENT_SQLSTATES)
     if (verdict := look_up(error, _VERDICTS)) is not None:
         return verdict
     if is_a(error, "sqlalchemy.DBAPIError") and attribute(error, "connection_invalidated"):
         return True
-    return _judge_by_text(error)
+    return _classify_by_text(error)
 
 
-def _judge_by_text(error: BaseException) -> bool | None:
+def _classify_by_text(error: BaseException) -> bool | None:
     """For the faults that a driver tells apart by their words alone."""
     if is_a(error, "psycopg.OperationalError", "psycopg2.OperationalError"):
         return libpq.may_pass(message(error))

@@ -18,7 +18,7 @@ _PERMANENT_AT_CONNECT = (
 )
 
 
-def judge(error: BaseException) -> bool | None:
+def classify(error: BaseException) -> bool | None:
     if is_a(error, "temporalio.RPCError"):
         status = attribute(error, "status", "name")
         in_transit = status in _VAGUE_STATUSES and message(error).startswith(_IN_TRANSIT)

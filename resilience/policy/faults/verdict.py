@@ -27,9 +27,9 @@ def is_transient(error: BaseException) -> bool:
         current, inside = pending.pop()
         if inside is not None:
             found = _all_of([verdicts[id(inner)] for inner in inside])
-            verdicts[id(current)] = network.presume(current) if found is None else found
+            verdicts[id(current)] = network.classify_wrapper(current) if found is None else found
         elif id(current) not in verdicts:
-            verdicts[id(current)] = _judge(current)
+            verdicts[id(current)] = _classify(current)
             if verdicts[id(current)] is None:
                 inside = members(current) or wrapped(current)[:1]
                 pending.append((current, inside))
@@ -51,13 +51,13 @@ def _asks_to_stop(error: BaseException) -> bool:
     )
 
 
-def _judge(error: BaseException) -> bool | None:
+def _classify(error: BaseException) -> bool | None:
     """What the error says by itself, whatever is inside it."""
     if _asks_to_stop(error) or issubclass(type(error), Permanent):
         return False
     if issubclass(type(error), Transient):
         return True
-    for rule in (postgres.judge, http.judge, temporal.judge, network.judge):
+    for rule in (postgres.classify, http.classify, temporal.classify, network.classify):
         # An attribute can hold anything, and raising here would hide the job's own error.
         with suppress(Exception):
             if (verdict := rule(error)) is not None:
