@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from resilience._internal.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from resilience.background.item import Item
     from resilience.background.queue import BackgroundQueue
     from resilience.errors import (
         InvalidInput,
@@ -24,15 +25,17 @@ if TYPE_CHECKING:
         Transient,
     )
     from resilience.jobs.client.jobs import JobHandle, Jobs
-    from resilience.jobs.client.sync_jobs import SyncJobs
+    from resilience.jobs.client.map_handle import MapHandle, Outcome
+    from resilience.jobs.client.sync_jobs import SyncJobHandle, SyncJobs, SyncMapHandle
     from resilience.jobs.context import JobContext
     from resilience.jobs.definition import job
-    from resilience.jobs.status import JobState, JobStatus
+    from resilience.jobs.request import RawJson
+    from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
     from resilience.jobs.workflows.bookmark import bookmark
     from resilience.policy.faults import is_transient
     from resilience.policy.policy import Policy
     from resilience.postgres.advisory import advisory_lock
-    from resilience.postgres.database import AsyncDatabase, Database
+    from resilience.postgres.database import AsyncDatabase, AsyncLock, Database, Lock
     from resilience.retry.decorator import resilient
     from resilience.schedules.cron import Cron
     from resilience.schedules.declaration import schedule
@@ -50,12 +53,15 @@ else:
             "jobs.client.jobs": "JobHandle Jobs",
             "jobs.context": "JobContext",
             "jobs.definition": "job",
-            "jobs.status": "JobState JobStatus",
-            "jobs.client.sync_jobs": "SyncJobs",
+            "jobs.status": "Failure JobState JobStatus MapProgress Progress",
+            "jobs.client.sync_jobs": "SyncJobHandle SyncJobs SyncMapHandle",
+            "jobs.client.map_handle": "MapHandle Outcome",
+            "jobs.request": "RawJson",
+            "background.item": "Item",
             "policy.faults": "is_transient",
             "policy.policy": "Policy",
             "postgres.advisory": "advisory_lock",
-            "postgres.database": "AsyncDatabase Database",
+            "postgres.database": "AsyncDatabase AsyncLock Database Lock",
             "retry.decorator": "resilient",
             "schedules.cron": "Cron",
             "schedules.declaration": "schedule",
@@ -66,10 +72,13 @@ else:
 
 __all__ = [
     "AsyncDatabase",
+    "AsyncLock",
     "BackgroundQueue",
     "Cron",
     "Database",
+    "Failure",
     "InvalidInput",
+    "Item",
     "ItemCancelled",
     "JobCancelled",
     "JobConflict",
@@ -81,16 +90,24 @@ __all__ = [
     "JobState",
     "JobStatus",
     "Jobs",
+    "Lock",
     "LockLost",
     "LockTimeout",
+    "MapHandle",
+    "MapProgress",
+    "Outcome",
     "Permanent",
     "Policy",
+    "Progress",
     "QueueClosed",
     "QueueFull",
+    "RawJson",
     "ResiliencePlugin",
     "SettingsError",
     "SetupError",
+    "SyncJobHandle",
     "SyncJobs",
+    "SyncMapHandle",
     "Transient",
     "advisory_lock",
     "bookmark",

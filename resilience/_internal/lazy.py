@@ -14,7 +14,7 @@ def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         if name not in home_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         # Temporal's sandbox would load a second copy of our state, and structlog fails in it.
-        # Only `__import__` heeds the pass-through; `importlib.import_module` does not.
+        # Only `__import__` follows the pass-through; `importlib.import_module` does not.
         workflow = sys.modules.get("temporalio.workflow")
         with workflow.unsafe.imports_passed_through() if workflow else nullcontext():
             return getattr(__import__(f"resilience.{home_of[name]}", fromlist=[name]), name)

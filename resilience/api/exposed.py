@@ -27,6 +27,8 @@ _TICK = timedelta(microseconds=1)
 
 
 class PageQuery(BaseModel):
+    """The query parameters of a list of jobs."""
+
     name: str | None = None
     state: JobState | None = None
     limit: int = Field(50, ge=1, le=200)
@@ -35,6 +37,8 @@ class PageQuery(BaseModel):
 
 @dataclass(frozen=True)
 class JobPage:
+    """One page of jobs, and the cursor of the next."""
+
     jobs: list[JobStatus]
     next_cursor: str | None
 
@@ -53,6 +57,8 @@ def position(cursor: str) -> tuple[datetime, str]:
 
 
 class Exposed:
+    """The jobs and workflows that a router serves."""
+
     def __init__(self, things: Iterable[Any]) -> None:
         self.targets: dict[str, Target] = {}
         self._workflows: set[str] = set()

@@ -30,6 +30,8 @@ log = structlog.get_logger("resilience")
 
 
 class Problem(Exception):
+    """An error that is answered as RFC 9457 problem details."""
+
     def __init__(self, status: int, detail: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(detail)
         self.status, self.detail, self.headers = status, detail, headers

@@ -31,7 +31,7 @@ def jobs_router(jobs: Iterable[Any] | None = None) -> APIRouter:
     imported. No other can be started or seen.
     """
     if jobs is None:
-        jobs = [job.function for job in defined.values() if job.http]
+        jobs = [job.source for job in defined.values() if job.http]
     exposed = Exposed(jobs)
 
     @asynccontextmanager

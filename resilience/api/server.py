@@ -49,6 +49,8 @@ def run_server(app: FastAPI, listener: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that logs where it listens."""
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self.started and sockets:

@@ -1,4 +1,4 @@
-"""What `@resilient` knows about one function."""
+"""The retry settings of one decorated function."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -10,13 +10,12 @@ from resilience.errors import SettingsError
 from resilience.policy.policy import Policy
 from resilience.policy.values import explain
 
-# Where `@activity.defn` leaves its mark. It is private to the SDK, so a test pins it.
-ACTIVITY = "__temporal_activity_definition"
-_CONFIG = "__resilience_guard__"
 _IMPORTED_KEYS = {"strategy", "filter", "retry_on", "never_retry_on"}
 
 
 class RetryConfig:
+    """A decorator's name and arguments, which the settings turn into a policy."""
+
     instant: ClassVar[bool] = False
     """Whether backoffs are skipped, for tests."""
 
@@ -24,31 +23,23 @@ class RetryConfig:
         self._name = name
         self._function_name = function_name
         self._keys = keys
-        self.needs_database = False
-        """Whether it has failed on the database, so that its attempts wait out an outage."""
         self._arguments: Policy | None = None
-        self._attributes: dict[str, Any] = {}
+        self._cached: tuple[object, str, Policy] | None = None
+        self.activity_name: Callable[[], str | None] = lambda: None
         # "module:function" may name something further down the module that is being imported.
         self._check({key: value for key, value in keys.items() if key not in _IMPORTED_KEYS})
 
-    def attach(self, wrapper: Callable[..., Any]) -> None:
-        self._attributes = vars(wrapper)
-        self._attributes[_CONFIG] = self
-
-    @staticmethod
-    def of(function: object) -> "RetryConfig | None":
-        return getattr(function, _CONFIG, None)
-
     @property
     def name(self) -> str:
-        activity_name = getattr(self._attributes.get(ACTIVITY), "name", None)
-        return self._name or activity_name or self._function_name
+        return self._name or self.activity_name() or self._function_name
 
     def policy(self) -> Policy:
         """The policy as the settings now stand. Raises `SettingsError` if they are wrong."""
-        if self._arguments is None:
-            self._arguments = self._check(self._keys)
-        return settings.current().retry.for_job(self.name, self._arguments)
+        current, name, cached = settings.current(), self.name, self._cached
+        if cached is None or cached[:2] != (current, name):
+            self._arguments = self._arguments or self._check(self._keys)
+            cached = self._cached = current, name, current.retry.for_job(name, self._arguments)
+        return cached[2]
 
     def _check(self, keys: Mapping[str, Any]) -> Policy:
         try:

@@ -15,6 +15,8 @@ Hooks = Mapping[Event, Callable[[Item[Any]], object]]
 
 
 class Events:
+    """A queue's hooks and log events."""
+
     def __init__(self, queue: str, hooks: Hooks, log_items: bool) -> None:
         for event, hook in hooks.items():
             if event not in get_args(Event):

@@ -23,6 +23,8 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Submitter:
+    """Submits items to a queue, with the stop signals that it was given."""
+
     def __init__(self, queue: QueueState, signals: tuple[Signal, ...], parent_span: bool) -> None:
         self._queue, self._signals, self._parent_span = queue, signals, parent_span
 

@@ -19,6 +19,8 @@ INTERVAL = 0.05
 
 
 class Signal(Protocol):
+    """Anything that can tell an item to stop, such as a `threading.Event`."""
+
     def is_set(self) -> bool: ...
 
 
@@ -59,6 +61,8 @@ class Signals:
 
 
 class QueueState:
+    """A queue's waiting and running items, behind one lock."""
+
     runner: Runner
     _signals: Signals
 

@@ -34,6 +34,8 @@ _MAY_WRITE = """
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of `resilience check`."""
+
     verdict: Literal["ok", "warning", "failed"]
     subject: str
     detail: str

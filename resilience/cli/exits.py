@@ -9,11 +9,17 @@ import typer
 
 from resilience.cli.output import print_json, tell
 from resilience.errors import JobError, JobFailed, SettingsError, SetupError
+from resilience.jobs.status import JobState, JobStatus
 
 if TYPE_CHECKING:
     from resilience.jobs.client.jobs import Jobs
 
 FAILED, REFUSED, UNREACHABLE = 1, 2, 3
+
+
+def exit_as(status: JobStatus) -> None:
+    if status.state in (JobState.FAILED, JobState.CANCELLED):
+        raise typer.Exit(FAILED)
 
 
 @contextmanager

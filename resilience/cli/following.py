@@ -10,14 +10,12 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from resilience.cli.exits import FAILED, explain
+from resilience.cli.exits import FAILED, exit_as, explain
 from resilience.cli.inputs import read_inputs
-from resilience.cli.output import print_json, printable, tell
-from resilience.cli.status import describe_progress, exit_as
+from resilience.cli.output import describe_progress, print_json, printable, tell
 from resilience.errors import JobFailed, JobStalled
 from resilience.jobs.client.jobs import Jobs
-from resilience.jobs.map.uploading import each
-from resilience.jobs.request import Target
+from resilience.jobs.request import RawJson, Target
 from resilience.jobs.status import JobStatus, Progress
 
 INTERVAL = 0.5
@@ -71,8 +69,7 @@ async def _watch(jobs: Jobs, id: str, show: Show) -> None:
     while True:
         await asyncio.sleep(INTERVAL)
         try:
-            # One try at a time: the policy would log each retry for as long as an outage lasts.
-            status = (await jobs._backend.record(id)).status
+            status = await jobs.status(id, retry=False)
         except Exception as error:
             if not (explained := explain(error)):
                 raise
@@ -128,8 +125,8 @@ MAX_FAILURES_SHOWN = 100
 
 async def run_each(jobs: Jobs, target: Target, path: Path, id: str | None, as_json: bool) -> None:
     """An item's index is its line's number."""
-    handle = await jobs._map(
-        target, each((line.number, line.json) for line in read_inputs(path)), id
+    handle = await jobs.map(
+        target, (RawJson(line.json, line.number) for line in read_inputs(path)), id=id
     )
     tell(f"waiting for {handle.id}; it goes on if you stop waiting")
     try:

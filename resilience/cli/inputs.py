@@ -14,6 +14,8 @@ MAX_LINE = 4 * 2**20
 
 @dataclass(frozen=True)
 class InputLine:
+    """One line of a file of inputs."""
+
     number: int
     json: str
     """As it was written, so that a decimal keeps all its digits."""

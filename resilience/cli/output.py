@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from resilience.jobs.status import Progress
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -28,6 +30,11 @@ def print_json(value: object) -> None:
     from pydantic_core import to_json
 
     print(json.dumps(json.loads(to_json(value, inf_nan_mode="strings")), indent=2))
+
+
+def describe_progress(progress: Progress) -> str:
+    total = f"/{progress.total:.12g}" if progress.total else ""
+    return f"{progress.done:.12g}{total} {progress.message}".rstrip()
 
 
 def tell(text: object) -> None:

@@ -30,7 +30,7 @@ def run(
     """Start a job, and print its id or wait for its result."""
     from resilience.cli.following import report_start
     from resilience.cli.targets import target_named
-    from resilience.jobs.request import Submission
+    from resilience.jobs.request import NO_INPUT, RawJson
 
     with reporting(as_json):  # outside the event loop, which a module's own code may not expect
         target = target_named(name)
@@ -43,10 +43,10 @@ def run(
         return
     with reporting(as_json):
         json = target.checked(read_json(input))
-        submission = Submission.of_json(target, json, id, read_delay(delay))
+        value, wait_for = NO_INPUT if json is None else RawJson(json), read_delay(delay)
 
     async def start(jobs: "Jobs") -> None:
-        handle = await jobs._run(submission)
+        handle = await jobs.run(target, value, id=id, delay=wait_for)
         await report_start(jobs, handle.id, wait=wait, as_json=as_json)
 
     with_jobs(start, as_json)

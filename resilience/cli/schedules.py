@@ -32,7 +32,7 @@ def list_(as_json: AsJson = False) -> None:
     declared = _declared(as_json)
 
     async def show(jobs: "Jobs") -> None:
-        found = await overview(jobs._backend, declared)
+        found = await overview(jobs, declared)
         if as_json:
             print_json(found)
             return
@@ -68,7 +68,7 @@ def sync(
     async def apply(jobs: "Jobs") -> None:
         if declared is None:  # or a prune from the wrong folder would delete them all
             raise SetupError("[worker] modules hold nothing here; run this in the worker's folder")
-        client, queue = await jobs._backend.temporal(), jobs._backend.task_queue
+        client, queue = await jobs.temporal_client(), jobs.task_queue
         changes = await syncing.sync(client, declared, dry_run=dry_run)
         async for name, entry in syncing.owned(client, queue):
             if name not in changes:
@@ -141,7 +141,7 @@ def _operate(name: str, operation: str, done: str, as_json: bool) -> None:
     from resilience.schedules.overview import operate
 
     async def work(jobs: "Jobs") -> None:
-        await operate(jobs._backend, name, operation)
+        await operate(jobs, name, operation)
         print_json({name: done}) if as_json else print_rows([(name, done)])
 
     with_jobs(work, as_json)

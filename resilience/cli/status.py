@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from resilience.cli.arguments import Delay, Id, Json, Wait, read_delay, read_json
-from resilience.cli.exits import FAILED, with_jobs
-from resilience.cli.output import AsJson, print_json, print_rows, printable, tell
-from resilience.jobs.status import JobState, JobStatus, Progress
+from resilience.cli.exits import exit_as, with_jobs
+from resilience.cli.output import AsJson, describe_progress, print_json, print_rows, printable, tell
+from resilience.jobs.status import JobState, JobStatus
 
 if TYPE_CHECKING:
     from resilience.jobs.client.jobs import Jobs
@@ -50,16 +50,6 @@ def list_(
             tell("no jobs")
 
     with_jobs(show, as_json)
-
-
-def exit_as(status: JobStatus) -> None:
-    if status.state in (JobState.FAILED, JobState.CANCELLED):
-        raise typer.Exit(FAILED)
-
-
-def describe_progress(progress: Progress) -> str:
-    total = f"/{progress.total:.12g}" if progress.total else ""
-    return f"{progress.done:.12g}{total} {progress.message}".rstrip()
 
 
 def _details(job: JobStatus) -> dict[str, object]:

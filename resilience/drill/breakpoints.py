@@ -16,6 +16,8 @@ _WRITE_TAG = re.compile(rb"C....(INSERT|UPDATE|DELETE|MERGE|COPY|CALL)", re.DOTA
 
 
 class Moment(Flag):
+    """A point in a job's transaction at which a fault can be injected."""
+
     WRITTEN = auto()
     """The server has done a write, and the client has not heard."""
     COMMITTED = auto()
@@ -24,12 +26,16 @@ class Moment(Flag):
 
 @dataclass
 class Breakpoint:
+    """A request to hold a connection at a `Moment`."""
+
     moment: Moment
     reached_event: Event = field(default_factory=Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class BreakpointProxy(FaultProxy):
+    """A proxy to PostgreSQL that can hold a connection at a breakpoint."""
+
     _breakpoint: Breakpoint | None = None
 
     @contextmanager
@@ -65,6 +71,8 @@ class BreakpointProxy(FaultProxy):
 
 @dataclass
 class _Conversation:
+    """Follows one connection's messages, to tell which `Moment` it is at."""
+
     client: socket.socket
     _unread: bytearray = field(default_factory=bytearray)
     _in_transaction: bool = False

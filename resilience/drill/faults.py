@@ -18,6 +18,8 @@ async def _nothing(harness: Harness) -> None:
 
 @dataclass(frozen=True)
 class Fault:
+    """One fault that a drill injects, and how to undo it."""
+
     name: str
     description: str
     moment: Moment

@@ -14,13 +14,15 @@ from resilience.drill.harness import Harness
 from resilience.drill.timeline import Timeline
 from resilience.drill.verdict import Check, Outcome, Verdict
 from resilience.errors import InvalidInput, JobFailed, SetupError
-from resilience.jobs.request import Submission, Target
+from resilience.jobs.request import NO_INPUT, RawJson, Submission, Target
 
 AT_ONCE = 50
 
 
 @dataclass(frozen=True)
 class Drill:
+    """What a drill runs, and what it checks afterwards."""
+
     job: str
     inputs: Mapping[int, str]
     """JSON, by line number."""
@@ -124,7 +126,8 @@ class _RunningJobs:
     async def _follow(self, line: int, job: Submission) -> None:
         try:
             async with self._slots:
-                await (await self._harness.jobs._run(job)).result()
+                input = NO_INPUT if job.input is None else RawJson(job.input)
+                await (await self._harness.jobs.run(job.target, input, id=job.id)).result()
         except JobFailed as failure:
             if failure.error_type == "UnknownJob":
                 raise SetupError(failure.message) from None

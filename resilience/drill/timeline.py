@@ -15,12 +15,16 @@ _SHOWN = ("workflow_id", "attempt", "delay", "lock", "duration", "error_type", "
 
 @dataclass(frozen=True)
 class Entry:
+    """One event of a drill."""
+
     at: float
     kind: Kind
     text: str
 
 
 class Timeline:
+    """A drill's events, in order."""
+
     def __init__(self, show_on: TextIO | None = None) -> None:
         self.entries: list[Entry] = []
         self._began = monotonic()

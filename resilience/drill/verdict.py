@@ -11,6 +11,8 @@ ROWS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one of a drill's jobs ended."""
+
     id: str
     line: int
     state: Literal["succeeded", "failed", "unfinished"]
@@ -19,6 +21,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Check:
+    """A user's SQL check, and its result."""
+
     sql: str
     passed: bool
     problem: str | None
@@ -56,6 +60,8 @@ def _format(value: object) -> str:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A drill's report."""
+
     job: str
     seed: int
     faults: list[str]

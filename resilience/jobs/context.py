@@ -13,9 +13,9 @@ from resilience.jobs.status import Progress
 from resilience.telemetry import log
 
 
-@dataclass
+@dataclass(eq=False)
 class JobContext:
-    """Every field has a default, so a unit test can pass `JobContext()`."""
+    """What a job knows about its run. Every field has a default, so a test can pass `JobContext()`."""
 
     id: str = "test"
     job: str = "test"

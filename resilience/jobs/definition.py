@@ -65,6 +65,8 @@ def job(function: Any = None, /, **options: Any) -> Any:
 
 
 class Job:
+    """A function or class that `@job` has defined, with its options and types."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -95,7 +97,7 @@ class Job:
         except ValueError as error:
             raise SetupError(f"the job {self.path}: {error}") from None
         self.config = RetryConfig(self.name, keys, function.__name__)
-        self.uses_postgres = self.config.needs_database = self.takes_db or self.lock is not None
+        self.uses_postgres = self.takes_db or self.lock is not None
 
     @staticmethod
     def of(thing: object) -> "Job | None":

@@ -1,5 +1,6 @@
 """What Temporal knows about a job, in our terms."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,11 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import (
+    DescribeTaskQueueRequest,
+    DescribeTaskQueueResponse,
+    GetWorkflowExecutionHistoryReverseRequest,
+)
 from temporalio.client import (
     Client,
     WorkflowExecution,
@@ -20,17 +25,22 @@ from temporalio.client import (
 )
 from temporalio.common import RawValue
 from temporalio.converter import (
-    ActivitySerializationContext,
     DataConverter,
-    WorkflowSerializationContext,
 )
-from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    CancelledError,
+    ChildWorkflowError,
+    TerminatedError,
+)
 
 from resilience._internal.codec import codec_for
 from resilience.errors import UnreadablePayload
 from resilience.jobs import messages
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
+from resilience.temporal.converter import converter_for
 from resilience.temporal.starting import Headers, inherited
 
 Handle = WorkflowHandle[Any, Any]
@@ -41,9 +51,12 @@ STATES = {
     "Failed": JobState.FAILED,
     "TimedOut": JobState.FAILED,
     "Canceled": JobState.CANCELLED,
-    "Terminated": JobState.CANCELLED,
+    "Terminated": JobState.FAILED,
 }
+NEVER_BEGAN = "cancelled before it began"
+"""Our reason for terminating a workflow, which makes it a cancelled job and not a failed one."""
 _LONG_POLL = 70
+_BACKOFF = re.compile(r"attempt (?P<attempt>\d+) of (?P<step>\S+) failed with ")
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,7 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
         status = replace(status, state=JobState.QUEUED)
     try:
         if status.state.is_final:
-            status, result = await _with_outcome(handle, status)
+            status, result = await with_outcome(handle, status)
         elif in_detail:
             status = await _with_details(client, handle, described, status)
         if memo := await described.memo_value(messages.LINEAGE_MEMO, None, type_hint=RawValue):
@@ -102,12 +115,13 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
     return Record(status, described.task_queue, result, lineage, unreadable)
 
 
-async def _with_outcome(handle: Handle, status: JobStatus) -> tuple[JobStatus, str | None]:
+async def with_outcome(handle: Handle, status: JobStatus) -> tuple[JobStatus, str | None]:
     try:
         result = await result_of(handle)
     except WorkflowFailureError as error:
-        failed = status.state is JobState.FAILED
-        return replace(status, error=failure_of(real_cause(error)) if failed else None), None
+        if is_cancelled(cause := real_cause(error)):
+            return replace(status, state=JobState.CANCELLED), None
+        return replace(status, error=failure_of(cause)), None
     return replace(status, result=messages.plain(result)), result
 
 
@@ -145,10 +159,14 @@ async def _with_details(
             details = await texts(
                 converter_for(client, status.id, activity), pending.heartbeat_details.payloads
             )
-            progress = codec_for(Progress).decode(details[0]) if details else None
+            progress = codec_for(Progress).decode(details[0]) if len(details) == 1 else None
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
+            problem = messages.plain(details[1]) if len(details) > 1 else problem
         if pending.HasField("last_failure") and not pending.HasField("last_started_time"):
             problem = redact(pending.last_failure.message)
+    if not status.step and (backoff := await _backoff_of(client, described)):
+        status = replace(status, step=backoff["step"], attempt=int(backoff["attempt"]))
+        problem = redact(backoff.string)
     if packed := await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue):
         items = read_progress(packed)
         failed = f"{items.failed} failed" if items.failed else ""
@@ -160,6 +178,25 @@ async def _with_details(
     else:
         problem = await lack_of_workers(client, described.task_queue) or problem
     return replace(status, bookmarks=tuple(bookmarks), problem=problem)
+
+
+async def _backoff_of(
+    client: Client, described: WorkflowExecutionDescription
+) -> re.Match[str] | None:
+    """The summary of the timer that a job waits on between two attempts."""
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace,
+        execution=described.raw_description.workflow_execution_info.execution,
+        maximum_page_size=1,
+    )
+    page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
+    for event in page.history.events[:1]:
+        if event.HasField("timer_started_event_attributes") and event.user_metadata.HasField(
+            "summary"
+        ):
+            [text] = await texts(converter_for(client, described.id), [event.user_metadata.summary])
+            return _BACKOFF.match(str(messages.plain(text)))
+    return None
 
 
 def read_progress(memo: RawValue) -> MapProgress:
@@ -196,13 +233,24 @@ async def lack_of_workers(client: Client, task_queue: str) -> str | None:
 
 
 async def is_polled(client: Client, task_queue: str) -> bool:
+    queue = await _describe(client, task_queue, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW)
+    return any(time.time() - each.last_access_time.seconds < _LONG_POLL for each in queue.pollers)
+
+
+async def backlog(client: Client, task_queue: str) -> int:
+    """About how many tasks wait for a worker."""
+    kinds = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
+    queues = [await _describe(client, task_queue, kind, report_stats=True) for kind in kinds]
+    return sum(queue.stats.approximate_backlog_count for queue in queues)
+
+
+async def _describe(
+    client: Client, name: str, kind: Any, **options: Any
+) -> DescribeTaskQueueResponse:
     request = DescribeTaskQueueRequest(
-        namespace=client.namespace,
-        task_queue=TaskQueue(name=task_queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        namespace=client.namespace, task_queue=TaskQueue(name=name), task_queue_type=kind, **options
     )
-    pollers = (await client.workflow_service.describe_task_queue(request)).pollers
-    return any(time.time() - poller.last_access_time.seconds < _LONG_POLL for poller in pollers)
+    return await client.workflow_service.describe_task_queue(request)
 
 
 async def started_with(client: Client, id: str) -> Start:
@@ -243,33 +291,14 @@ def real_cause(error: WorkflowFailureError) -> BaseException:
     return cause
 
 
+def is_cancelled(cause: BaseException) -> bool:
+    was_ours = isinstance(cause, TerminatedError) and cause.message == NEVER_BEGAN
+    return was_ours or isinstance(cause, CancelledError)
+
+
 def failure_of(error: BaseException) -> Failure:
     kind = error.type if isinstance(error, ApplicationError) else None
     return Failure(kind or type(error).__name__, redact(getattr(error, "message", str(error))))
-
-
-def converter_for(
-    client: Client, id: str, activity: tuple[str, str, str, str] | None = None
-) -> DataConverter:
-    """A codec may take its key from the workflow that a payload belongs to, or from its activity.
-
-    `activity` is the workflow's type, and the activity's id, type and task queue.
-    """
-    if activity is None:
-        return client.data_converter.with_context(
-            WorkflowSerializationContext(client.namespace, id)
-        )
-    workflow_type, activity_id, activity_type, task_queue = activity
-    context = ActivitySerializationContext(
-        namespace=client.namespace,
-        workflow_id=id,
-        workflow_type=workflow_type,
-        activity_id=activity_id,
-        activity_type=activity_type,
-        activity_task_queue=task_queue,
-        is_local=False,
-    )
-    return client.data_converter.with_context(context)
 
 
 def activity_of(workflow_type: str, event: HistoryEvent) -> tuple[str, str, str, str]:

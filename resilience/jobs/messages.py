@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
 
 from resilience._internal.codec import Codec, codec_for
 from resilience.errors import InvalidInput, UnreadablePayload
+from resilience.jobs.status import Failure
 from resilience.telemetry.redaction import describe_error
 
 T = TypeVar("T")
@@ -25,14 +27,19 @@ MAX_JSON = 2**20
 MAX_PAYLOAD = 2**19
 """Of what a bookmark is resumed with."""
 
+MAX_CRASHES = 3
+"""How many workers a job or a map item may lose."""
+
 BEGIN = "resilience.begin"
 STEP = "resilience.step"
 SCHEDULED_WORKFLOW = "resilience.schedule"
 """Stands between a schedule and a user's own workflow."""
+DETACHED = "resilience.detached"
 RESUME = "resilience.resume."
 LINEAGE_MEMO = "resilience.lineage"
 BOOKMARKS_MEMO = "resilience.bookmarks"
 PROGRESS_MEMO = "resilience.progress"
+RESULTS_MEMO = "resilience.results"
 _KIND = "resilience"
 
 
@@ -51,10 +58,15 @@ class Lineage:
     scheduled_at: datetime | None = None
     inputs: dict[str, str] = field(default_factory=dict)
     """By step: the input with its generated defaults filled in, so that every attempt shares them."""
+    elapsed: float = 0
+    crashes: int = 0
+    """These two are of the current step, up to when the workflow continued as new."""
 
 
 @dataclass(frozen=True)
 class Step:
+    """One job of a plan."""
+
     id: str
     job: str
     timeout: float
@@ -73,9 +85,11 @@ class Plan:
     workflow: str | None = None
     """A user's workflow to run, in place of steps."""
     superseded: bool = False
-    """A later firing of the schedule is due, and will do this one's work."""
+    """Only in histories of release 0.1.0: a later firing will do this one's work."""
     inputs: dict[str, str] = field(default_factory=dict)
     """To add to `Lineage.inputs`."""
+    error: Failure | None = None
+    """Goes with `retry_in`."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +103,29 @@ class Request:
     elapsed: float = 0
     may_run: bool = False
     largest_result: int = MAX_JSON
+    is_continued: bool = False
+    omits_previous: bool = False
+    """The schedule's previous result did not fit beside the input."""
+
+
+@dataclass(frozen=True)
+class Detached:
+    """News of an activity that Temporal has timed out. A result follows as a second argument.
+
+    With no field but its id, and no result, the activity did not run its body to the end.
+    """
+
+    activity_id: str
+    next_in: float | None = None
+    """Set while it still runs: the seconds until it signals again."""
+    error: Failure | None = None
+    retry_in: float | None = None
 
 
 @dataclass(frozen=True)
 class Resumption:
+    """A payload for a bookmark."""
+
     payload: str
     at: float
     delayed: bool
@@ -100,8 +133,19 @@ class Resumption:
     """The names of the payload's types that JSON does not have, its own first."""
 
 
+def retry_in(error: BaseException | None) -> float | None:
+    """The delay that a failed attempt asks for, if it is to be retried."""
+    details = error.details if isinstance(error, ApplicationError) else ()
+    asked = details[0].get("retry_in") if details and isinstance(details[0], dict) else None
+    return None if asked is None else float(asked)
+
+
 def raw(json: str) -> RawValue:
     return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=json.encode()))
+
+
+NOTHING = raw("")
+"""Stands for an argument that was not given."""
 
 
 def text(value: RawValue | None) -> str:

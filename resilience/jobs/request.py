@@ -14,13 +14,22 @@ from resilience.jobs import messages
 from resilience.jobs.definition import Job
 from resilience.jobs.lock_keys import KeyTemplate
 from resilience.temporal.converter import JSONConverter
+from resilience.temporal.sdk_internals import WORKFLOW
 from resilience.temporal.starting import Headers
 
 MAX_ID = 255
 MAX_ID_BYTES = 1000
 """Temporal's limit, for an id and for a name."""
-WORKFLOW = "__temporal_workflow_definition"
 NO_INPUT: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class RawJson:
+    """An input that is JSON already, and is sent as it was written."""
+
+    text: str
+    index: int | None = None
+    """For a map item: its index, if that is not its place among the items."""
 
 
 class _WorkflowCodec(Codec):
@@ -68,6 +77,8 @@ class Target:
     def encode(self, value: object) -> str | None:
         if value is NO_INPUT:
             return self.checked(None)
+        if isinstance(value, RawJson):
+            return self.checked(value.text)
         json = messages.encode(self.input.encode_as_given, value, f"the input of {self.name}")
         return self.checked(json) if self.lock else json
 

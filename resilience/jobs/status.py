@@ -7,6 +7,8 @@ from typing import Any
 
 
 class JobState(StrEnum):
+    """The stage of its life that a job is at."""
+
     CREATED = "CREATED"
     QUEUED = "QUEUED"
     RUNNING = "RUNNING"
@@ -21,6 +23,8 @@ class JobState(StrEnum):
 
 @dataclass(frozen=True)
 class Progress:
+    """What a job last gave to `context.progress`."""
+
     done: float
     total: float | None = None
     message: str = ""
@@ -28,6 +32,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class MapProgress:
+    """How many of a map's items there are, and how many have ended each way."""
+
     total: int
     succeeded: int = 0
     failed: int = 0
@@ -35,12 +41,16 @@ class MapProgress:
 
 @dataclass(frozen=True)
 class Failure:
+    """An error's type and its redacted message."""
+
     type: str
     message: str
 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """What `status` returns."""
+
     id: str
     name: str
     state: JobState

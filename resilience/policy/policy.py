@@ -197,11 +197,15 @@ def _consult(
 
 @dataclass(frozen=True, slots=True)
 class Retry:
+    """The decision to try again after `delay` seconds."""
+
     delay: float
 
 
 @dataclass(frozen=True, slots=True)
 class GiveUp:
+    """The decision to stop, and why."""
+
     reason: Literal[
         "permanent",
         "disabled",

@@ -17,7 +17,8 @@ from resilience._internal.sync_bridge import FairSemaphore, run_blocking
 from resilience.errors import LockTimeout, SetupError
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments, shown
-from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, RawConnection
+from resilience.postgres.psycopg_internals import AnyConnection, is_in_block
+from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, RawConnection
 from resilience.telemetry import locks as telemetry
 
 _REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
@@ -64,8 +65,8 @@ def advisory_lock(
     """
     if not isinstance(connection, Connection | AsyncConnection):
         raise TypeError(f"advisory_lock needs a psycopg 3 connection, not {type(connection)}")
-    patience = math.inf if timeout is None else seconds(timeout)
-    return AdvisoryLock(RawConnection(connection), key, patience, shared)
+    limit = math.inf if timeout is None else seconds(timeout)
+    return AdvisoryLock(RawConnection(connection), key, limit, shared)
 
 
 def timed_out(key: LockKey, timeout: float) -> LockTimeout:
@@ -148,7 +149,7 @@ class AdvisoryLock:
                 answer = "true"
             # Inside `with connection.transaction()`, the caller may recover from a failure by
             # rolling back to a savepoint, so our release must not roll back further than this.
-            self._has_savepoint = bool(answer == "true" and session.connection._num_transactions)
+            self._has_savepoint = bool(answer == "true" and is_in_block(session.connection))
             if self._has_savepoint:
                 await session.run("SAVEPOINT resilience_lock", ANSWER_TIMEOUT)
         except BaseException:

@@ -24,6 +24,8 @@ Work = Callable[Concatenate[Connection[Any], P], T]
 
 
 class _Held(Generic[C]):
+    """What the sync and async forms of a held lock share."""
+
     def __init__(self, store: Store, lease: Lease) -> None:
         self._store = store
         self._lease = lease
@@ -39,6 +41,8 @@ class _Held(Generic[C]):
 
 
 class AsyncLock(_Held[AsyncConnection[Any]]):
+    """A lock that `AsyncDatabase.lock` holds."""
+
     async def once(
         self, key: str, work: AsyncWork[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -47,6 +51,8 @@ class AsyncLock(_Held[AsyncConnection[Any]]):
 
 
 class Lock(_Held[Connection[Any]]):
+    """A lock that `Database.lock` holds."""
+
     def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """`Database.once`, on the lock's own connection."""
         once = self._store.once(key, work, args, kwargs, self._lease, is_async=False)
@@ -54,6 +60,8 @@ class Lock(_Held[Connection[Any]]):
 
 
 class _Lazy:
+    """What `Database` and `AsyncDatabase` share: a store that opens at first use."""
+
     _is_async: ClassVar[bool]
 
     def __init__(self, url: str | None = None, *, pool_size: int | None = None) -> None:

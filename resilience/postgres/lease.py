@@ -6,18 +6,19 @@ that vanished. A live holder pings, and one that gets no answer knows before the
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Generator
 from contextvars import copy_context
-from time import monotonic
 
 from psycopg import Error, ProgrammingError
 
 from resilience._internal.contexts import context_manager
-from resilience._internal.sync_bridge import interrupt, pause, run_blocking
+from resilience._internal.sync_bridge import interrupt
 from resilience.errors import LockLost
 from resilience.postgres.keys import LockKey, shown
 from resilience.postgres.lending import ConnectionReturned, Loan, PooledConnection
 from resilience.postgres.raw import ANSWER_TIMEOUT
+from resilience.postgres.sharing import Sharing
 from resilience.telemetry import locks as telemetry
 
 LEASE = 10
@@ -44,23 +45,19 @@ class Lease:
         self.interrupted = False
         self.on_loss: Callable[[], object] = lambda: None
         self._cancel_on_loss = cancel_on_loss
-        self._ended = False
+        self._ended = threading.Event()
         self._mutex = threading.Lock()
         self._in_once = threading.Lock()
         self._holder_task = asyncio.current_task() if session.is_async else None
         self._earlier_cancellations = self._holder_task.cancelling() if self._holder_task else 0
         self._holder_thread = threading.get_ident()
-        self._keeper: asyncio.Task[None] | None = None
-        if session.is_async:
-            self._keeper = asyncio.create_task(self._keep())
-        else:
-            keep = (run_blocking, self._keep())
-            threading.Thread(target=copy_context().run, args=keep, daemon=True).start()
+        self._sharing = session.sharing = Sharing(session.has_input)
+        threading.Thread(target=copy_context().run, args=[self._keep], daemon=True).start()
 
     @context_manager
     def one_transaction(self) -> Generator[None]:
         """Reserve the connection for one `once`. A second would share its transaction."""
-        if self._ended:
+        if self._ended.is_set():
             raise ConnectionReturned("this lock can't be used: its block has ended")
         if not self._in_once.acquire(blocking=False):
             raise ProgrammingError("a lock runs one once() at a time; wait for the one before")
@@ -82,37 +79,35 @@ class Lease:
     def end(self) -> bool:
         """The block is over. Returns whether we, and nobody else, had cancelled its task."""
         with self._mutex:
-            self._ended = True
+            self._sharing.is_over = True
+            self._ended.set()
             if self.interrupted and self._holder_task:
                 return self._holder_task.uncancel() <= self._earlier_cancellations
             if self.interrupted:
                 interrupt(self._holder_thread, None)
             return False
 
-    def dismiss_keeper(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-
     def error(self) -> LockLost:
         return LockLost(f"the lock {self.key!r} was lost with its connection")
 
-    async def _keep(self) -> None:
-        session, next_ping = self.session, monotonic() + PING_EVERY
+    def _keep(self) -> None:
+        """In a thread even for async code, so that a blocked event loop loses no lock."""
+        session, next_ping = self.session, time.monotonic() + PING_EVERY
         try:
-            while True:
-                await pause(LOOK_EVERY, is_async=session.is_async)
-                if self._ended:
-                    return
+            while not self._ended.wait(LOOK_EVERY):
                 session.check_open()
-                if monotonic() >= next_ping:
-                    next_ping = monotonic() + PING_EVERY
-                    await session.ping(ANSWER_TIMEOUT)
+                if time.monotonic() >= next_ping:
+                    next_ping = time.monotonic() + PING_EVERY
+                    session.ping(ANSWER_TIMEOUT)
         except Error as error:
-            self._lose(error)
+            if self._holder_task is None:
+                self._lose(error)
+            elif not (loop := self._holder_task.get_loop()).is_closed():
+                loop.call_soon_threadsafe(self._lose, error)
 
     def _lose(self, error: Error) -> None:
         with self._mutex:
-            if self._ended:
+            if self._ended.is_set():
                 return
             self.lost = True
             self.session.cut()

@@ -6,10 +6,11 @@ statement. What psycopg keeps in the object, such as adapters and prepared state
 """
 
 import socket
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from time import monotonic
+from typing import Self
 
 from psycopg import (
     AsyncConnection,
@@ -17,15 +18,26 @@ from psycopg import (
     InterfaceError,
     OperationalError,
     errors,
-    generators,
     pq,
 )
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
 from resilience._internal.nesting import collecting, note_loan
+from resilience._internal.sync_bridge import run_blocking
 from resilience.errors import Permanent
-from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, AnyConnection, RawConnection
+from resilience.postgres.psycopg_internals import (
+    DETACHED,
+    AnyConnection,
+    Steps,
+    forget_prepared,
+    is_in_block,
+    lend,
+    run_steps,
+    send,
+)
+from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, RawConnection
+from resilience.postgres.sharing import Sharing
 from resilience.settings import current
 
 # DISCARD ALL, spelled out so that it can share a round trip with COMMIT. It then also reaches the
@@ -34,11 +46,6 @@ _RESET = (
     "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL;"
     "UNLISTEN *; DISCARD TEMP; DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()"
 )
-# The steps with which psycopg begins `cursor.copy()` and `cursor.stream()`.
-_STREAMING = ("_start_copy_gen", "_stream_send_gen")
-
-_DETACHED = pq.PGconn.connect_start(b"invalid=")  # libpq refuses this before it opens a socket
-_DETACHED.finish()
 
 
 class ConnectionReturned(Permanent, InterfaceError):
@@ -94,6 +101,8 @@ class PooledConnection(RawConnection):
         self.needs_reset = False
         self.holds_lock = False
         """Whether the reset has to wait, since it would release a lock of ours."""
+        self.sharing: Sharing | None = None
+        self._status_before_ping: int | None = None
         self._timeouts = dict(baseline.server_timeouts)
         self._timeouts_suspended = False
         if not baseline.is_direct:  # many poolers lose a prepared statement between transactions
@@ -101,7 +110,7 @@ class PooledConnection(RawConnection):
 
     @classmethod
     def taking_over(cls, connection: AnyConnection, baseline: Baseline, *, is_async: bool) -> Self:
-        pgconn, connection.pgconn = connection.pgconn, _DETACHED
+        pgconn, connection.pgconn = connection.pgconn, DETACHED
         return cls(pgconn, baseline, is_async=is_async)
 
     def for_next_user(self, *, is_async: bool) -> "PooledConnection":
@@ -129,7 +138,7 @@ class PooledConnection(RawConnection):
         if is_open or reset:
             await self.run(f"{'ROLLBACK;' * is_open} {reset}", CLEANUP_TIMEOUT)
             # As psycopg's own rollback does: a table may have changed under a prepared statement.
-            self.connection._prepared.clear()
+            forget_prepared(self.connection)
         if reset:
             self._was_reset()
 
@@ -157,11 +166,49 @@ class PooledConnection(RawConnection):
             return "SELECT " + ", ".join(f"set_config('{n}', '0', false)" for n in self._timeouts)
         return None
 
-    def _ping_statement(self) -> str:
-        # Every ping sets them again, since a rollback undoes a SET.
-        if self._timeouts_suspended and self.status != TransactionStatus.INERROR:
-            return _assignments(self._timeouts)
-        return ""
+    def shared(self, steps: Steps) -> Steps:
+        return self.sharing.steps(steps) if self.sharing else steps
+
+    @property
+    def status(self) -> int:
+        """As it was before a ping that is under way."""
+        status = self.pgconn.transaction_status
+        if status != TransactionStatus.ACTIVE:
+            return status
+        before = self._status_before_ping
+        return self.pgconn.transaction_status if before is None else before
+
+    def ping(self, timeout: float) -> None:
+        """Make a round trip from a lease's thread, which leaves any transaction as it is."""
+        assert self.sharing
+        with self.sharing.between_statements() as is_free:
+            status = self.status
+            if not is_free or status == TransactionStatus.ACTIVE or self.pgconn.pipeline_status:
+                return
+            # Every ping sets suspended timeouts again, since a rollback undoes a SET.
+            restore = self._timeouts_suspended and status != TransactionStatus.INERROR
+            self._status_before_ping = status
+            steps = self._exchange(_assignments(self._timeouts) * restore, monotonic() + timeout)
+            try:
+                self.raise_any(run_blocking(run_steps(steps, self.pgconn, is_async=False)))
+            except errors.Error:
+                if status == TransactionStatus.IDLE:
+                    self.note_nothing_lost()
+                self.cut()
+                raise
+            self._status_before_ping = None
+
+    def close(self) -> None:
+        if self._status_before_ping is None:
+            super().close()
+        else:  # another thread is inside libpq
+            self.cut()
+
+    def abandon(self, *, locked: bool = False) -> None:
+        if self._status_before_ping is None:
+            super().abandon(locked=locked)
+        else:
+            self.cut()
 
     def _due_reset(self) -> str:
         return self.baseline.reset if self.needs_reset and not self.holds_lock else ""
@@ -188,18 +235,12 @@ class Loan:
     """One borrower's use of a session, from now until `end()` or the end of a `with` block."""
 
     def __init__(self, session: PooledConnection) -> None:
-        self._session, pgconn = session, session.pgconn
+        self.session, pgconn = session, session.pgconn
         session.was_lent = session.needs_reset = True
         self._handlers = pgconn.notice_handler, pgconn.notify_handler
-        self.connection: Any = (_LentAsyncConnection if session.is_async else _LentConnection)(
-            pgconn
-        )
-        self.connection.session, self.connection.loan = session, self
         self._statements = 0
         self._savepoints: list[int] = []
-        # `lock.once` borrows a session that `lock.connection` has borrowed too.
-        self.connection.lock = session.connection.lock
-        self.connection._prepared = session.connection._prepared
+        self.connection = lend(session.connection, self)
 
     def __enter__(self) -> Self:
         return self
@@ -208,38 +249,62 @@ class Loan:
         self.end()
 
     def end(self) -> None:
-        if self.connection.pgconn is not _DETACHED:
-            pgconn, self.connection.pgconn = self.connection.pgconn, _DETACHED
+        if self.connection.pgconn is not DETACHED:
+            pgconn, self.connection.pgconn = self.connection.pgconn, DETACHED
             pgconn.notice_handler, pgconn.notify_handler = self._handlers
-            self.connection.loan = None
 
-    def count_statement(self) -> None:
+    def check(self) -> None:
+        if self.connection.pgconn is DETACHED:
+            raise ConnectionReturned(
+                "this connection can't be used: the attempt or the block that it was given to has "
+                "ended. Wait for every task and thread that uses it, and don't keep it"
+            )
+
+    def wrap(self, steps: Steps, *, is_streaming: bool) -> Steps:
+        return self.session.shared(self._without_timeouts(steps) if is_streaming else steps)
+
+    def _without_timeouts(self, steps: Steps) -> Steps:
+        session = self.session
+        if not session.pgconn.pipeline_status and (statement := session.suspend_timeouts()):
+            session.raise_any((yield from send(session.pgconn, statement)))
+        return (yield from steps)
+
+    def on_statement(self) -> None:
         if (caller := collecting.get(None)) is not None:
             note_loan(caller, self, self._statements)
         self._statements += 1
 
-    def follow_savepoints(self, command: bytes) -> None:
+    def on_command(self, command: bytes) -> Steps | None:
+        """Follow psycopg's own transaction commands. Returns what to run instead, if anything."""
         if command.startswith(b"SAVEPOINT"):
             self._savepoints.append(self._statements)
         elif command.startswith(b"ROLLBACK TO") and self._savepoints:
             self._statements = self._savepoints[-1]
         elif command.startswith(b"RELEASE") and self._savepoints:
             self._savepoints.pop()
+        elif command == b"COMMIT" and self.session.baseline.shares_backend:
+            return None if self.session.pgconn.pipeline_status else self._commit_and_reset()
+        return None
+
+    def _commit_and_reset(self) -> Steps:
+        """The backend goes to the pooler's next client as soon as this is answered."""
+        results = yield from send(self.session.pgconn, f"COMMIT; {self.session.baseline.reset}")
+        self.session.raise_any(results[:1])
 
     def has_statements_after(self, count: int) -> bool:
         """Whether the open transaction holds statements beyond the first `count` of the loan."""
-        is_open = self.connection.pgconn.transaction_status == TransactionStatus.INTRANS
+        is_open = self.connection.pgconn is not DETACHED and self.session.has_uncommitted_work
         return is_open and self._statements > count
 
     async def end_for_commit(self) -> None:
         """End the loan between two statements, and refuse to commit work that is half done."""
-        session = self._session
+        session = self.session
         busy = session.is_busy
         idle = not busy or await session.lock_connection(ANSWER_TIMEOUT)
         self.end()
         if busy and idle:
             session.connection.lock.release()
-        if not idle or self.connection._num_transactions or self.connection._pipeline:
+        if not idle or is_in_block(self.connection):
             raise Permanent(
                 "nothing was committed: the work ended while a task, a thread or a stream that it "
                 "began was still using its connection; wait for it first"
@@ -248,65 +313,8 @@ class Loan:
     async def commit(self) -> None:
         """End the loan and commit, raising where psycopg would drop the work in silence."""
         await self.end_for_commit()
-        session = self._session
+        session = self.session
         if session.may_have_lost_work and not self.connection.autocommit:
             raise OperationalError("nothing was committed: the connection was lost")
         if session.in_transaction or session.has_uncommitted_work:
             await session.commit()
-
-
-class _Lent:
-    """What a borrower's connection object adds to psycopg's. All of psycopg's I/O is in `wait`."""
-
-    pgconn: PGconn
-    session: PooledConnection
-    loan: Loan | None
-
-    def wait(self: Any, gen: Generator[Any, Any, Any], *args: Any, **kwargs: Any) -> Any:
-        self._check_loan()
-        if getattr(gen, "__name__", "") in _STREAMING:
-            gen = self._without_timeouts(gen)
-        return super().wait(gen, *args, **kwargs)  # type: ignore[misc]
-
-    def _check_connection_ok(self) -> None:
-        self._check_loan()
-        super()._check_connection_ok()  # type: ignore[misc]
-
-    def _start_query(self: Any) -> Generator[Any, Any, None]:
-        if self.loan:
-            self.loan.count_statement()
-        return super()._start_query()  # type: ignore[misc, no-any-return]
-
-    def _exec_command(self: Any, command: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(command, bytes) and self.loan:
-            self.loan.follow_savepoints(command)
-        if command == b"COMMIT" and self.session.baseline.shares_backend and not self._pipeline:
-            return self._commit_and_reset()
-        return super()._exec_command(command, *args, **kwargs)  # type: ignore[misc]
-
-    def _commit_and_reset(self: Any) -> Generator[Any, Any, None]:
-        """The backend goes to the pooler's next client as soon as this is answered."""
-        self.pgconn.send_query(
-            f"COMMIT; {self.session.baseline.reset}".encode(self.session.encoding)
-        )
-        self.session.raise_any((yield from generators.execute(self.pgconn))[:1])
-
-    def _check_loan(self) -> None:
-        if self.pgconn is _DETACHED:
-            raise ConnectionReturned(
-                "this connection can't be used: the attempt or the block that it was given to has "
-                "ended. Wait for every task and thread that uses it, and don't keep it"
-            )
-
-    def _without_timeouts(self: Any, gen: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        if not self._pipeline and (statement := self.session.suspend_timeouts()):
-            yield from self._exec_command(statement)
-        return (yield from gen)
-
-
-class _LentConnection(_Lent, Connection[Any]):
-    """A borrower's `Connection`."""
-
-
-class _LentAsyncConnection(_Lent, AsyncConnection[Any]):
-    """A borrower's `AsyncConnection`."""

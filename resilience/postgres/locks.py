@@ -112,7 +112,6 @@ class Locks:
                 await lock.release(failed=True)
                 released = True
         finally:
-            lease.dismiss_keeper()
             if not released:
                 session.close()
             await self._pool.release(session, failure)

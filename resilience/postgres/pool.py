@@ -139,7 +139,7 @@ class Pool:
             try:
                 session.check_open()
                 if session.has_input() or monotonic() - since > TRUSTED_FOR:
-                    await session.ping(CLEANUP_TIMEOUT)
+                    await session.run("", CLEANUP_TIMEOUT)
             except errors.Error:
                 session.close()
                 self._close_idle(0, keep=0)  # what ended one has most likely ended them all

@@ -15,18 +15,24 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
-from psycopg import AsyncConnection, Connection, OperationalError, errors, pq, waiting
+from psycopg import AsyncConnection, Connection, OperationalError, errors, pq
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
 
-AnyConnection = Connection[Any] | AsyncConnection[Any]
+from resilience.postgres.psycopg_internals import (
+    READ,
+    READ_OR_WRITE,
+    AnyConnection,
+    Steps,
+    encoding_of,
+    run_steps,
+)
 
 ANSWER_TIMEOUT = 5.0
 """How long a statement that waits for nothing may take, before the connection counts as dead."""
 CLEANUP_TIMEOUT = 1.5
 """The same for a rollback or an unlock, which closing the connection does just as well."""
 
-_TICK = 0.1
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
 _closed_while_idle: "WeakSet[PGconn]" = WeakSet()
@@ -37,16 +43,17 @@ class NoAnswer(OperationalError):
 
 
 class RawConnection:
+    """A psycopg connection, as our own statements use it."""
+
     def __init__(self, connection: AnyConnection) -> None:
         self.connection = connection
         self.pgconn = connection.pgconn
         self.is_async = isinstance(connection, AsyncConnection)
-        self._is_pinging = False
         self._users_transaction = False
 
     @property
     def encoding(self) -> str:
-        return self.pgconn._encoding
+        return encoding_of(self.pgconn)
 
     @property
     def status(self) -> int:
@@ -54,8 +61,8 @@ class RawConnection:
 
     @property
     def is_busy(self) -> bool:
-        """Whether somebody is in the middle of a statement, other than a ping of ours."""
-        return self.connection.lock.locked() and not self._is_pinging
+        """Whether somebody is in the middle of a statement."""
+        return self.connection.lock.locked()
 
     @property
     def in_transaction(self) -> bool:
@@ -104,19 +111,9 @@ class RawConnection:
             if result.status == ExecStatus.FATAL_ERROR:
                 raise errors.error_from_result(result, self.encoding)
 
-    async def ping(self, timeout: float) -> None:
-        """Make a round trip that leaves any transaction as it is. A busy connection needs none."""
-        busy = self.status == TransactionStatus.ACTIVE or self.pgconn.pipeline_status
-        if not busy and await self.lock_connection(0):
-            self._is_pinging = True
-            try:
-                results = await self._run_locked(self._ping_statement(), time.monotonic() + timeout)
-            finally:
-                self._is_pinging = False
-            self.raise_any(results)
-
-    def _ping_statement(self) -> str:
-        return ""
+    def shared(self, steps: Steps) -> Steps:
+        """`steps`, in a form that a lease's thread can take part in."""
+        return steps
 
     async def lock_connection(self, timeout: float) -> bool:
         """Acquire the lock that psycopg holds for each statement. False if the time ran out."""
@@ -133,31 +130,28 @@ class RawConnection:
     async def _run_locked(self, sql: str, deadline: float) -> list[PGresult]:
         was_idle = self.status == TransactionStatus.IDLE
         try:
-            exchange = self._exchange(sql.encode(self.encoding), deadline)
-            if self.is_async:
-                results = await waiting.wait_async(exchange, self.pgconn.socket, _TICK)
-            else:
-                results = waiting.wait(exchange, self.pgconn.socket, _TICK)
+            steps = self.shared(self._exchange(sql, deadline))
+            results: list[PGresult] = await run_steps(steps, self.pgconn, is_async=self.is_async)
         except BaseException:
             self.abandon(locked=True)
             if was_idle:
-                _closed_while_idle.add(self.pgconn)
+                self.note_nothing_lost()
             raise
         finally:
             self.connection.lock.release()
         return results
 
-    def _exchange(self, sql: bytes, deadline: float) -> Generator[Any, Any, list[PGresult]]:
+    def _exchange(self, sql: str, deadline: float) -> Generator[Any, Any, list[PGresult]]:
         pgconn = self.pgconn
         # See `abandon`: while the user has a transaction open, libpq must not learn of a hang-up.
         self._users_transaction = careful = self.status == TransactionStatus.INTRANS
         if careful:
             self.check_open()
-        pgconn.send_query(sql)
+        pgconn.send_query(sql.encode(self.encoding))
         results: list[PGresult] = []
         while True:
             while (unsent := pgconn.flush()) or pgconn.is_busy():
-                if (yield waiting.Wait.RW if unsent else waiting.Wait.R):
+                if (yield READ_OR_WRITE if unsent else READ):
                     if careful:
                         self.check_open()
                     pgconn.consume_input()
@@ -190,11 +184,15 @@ class RawConnection:
     def close_after_commit(self) -> None:
         """For a commit that is known to have happened, though its reply never came."""
         self.close()
+        self.note_nothing_lost()
+
+    def note_nothing_lost(self) -> None:
+        """No transaction was open when the connection broke."""
         _closed_while_idle.add(self.pgconn)
 
     def close(self) -> None:
         """Close a connection of our own. If another thread is using it, make that fail instead."""
-        if self.connection.lock.locked():
+        if self.is_busy:
             self.cut()
         else:
             self.pgconn.finish()
@@ -208,8 +206,8 @@ class RawConnection:
         """
         self.cut()
         if self.status == TransactionStatus.IDLE:
-            _closed_while_idle.add(self.pgconn)
-        if not self.has_uncommitted_work and (locked or not self.connection.lock.locked()):
+            self.note_nothing_lost()
+        if not self.has_uncommitted_work and (locked or not self.is_busy):
             self.pgconn.finish()
 
     @contextmanager

@@ -10,7 +10,7 @@ from psycopg.pq import TransactionStatus
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import Permanent
 from resilience.postgres.lending import Loan, PooledConnection
-from resilience.postgres.raw import AnyConnection
+from resilience.postgres.psycopg_internals import AnyConnection
 
 MAX_KEY = 2000
 _PRUNE_EVERY = 60.0

@@ -21,7 +21,8 @@ from resilience.postgres.lease import Lease
 from resilience.postgres.lending import Loan, PooledConnection
 from resilience.postgres.locks import Locks
 from resilience.postgres.pool import Pool
-from resilience.postgres.raw import AnyConnection, RawConnection
+from resilience.postgres.psycopg_internals import AnyConnection
+from resilience.postgres.raw import RawConnection
 from resilience.postgres.receipts import CommitUnconfirmed, Receipts, check_key
 from resilience.telemetry.redaction import describe_error
 

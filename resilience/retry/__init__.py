@@ -1,1 +1,1 @@
-"""`@resilient`, and the two hosts that carry its decisions out: a plain call, and Temporal."""
+"""`@resilient`, and the host of a plain call."""

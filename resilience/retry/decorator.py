@@ -7,10 +7,14 @@ from time import monotonic
 from typing import Any, TypeVar, Unpack, overload
 
 from resilience._internal.nesting import Collected, collecting, tell_outer_layer
-from resilience.attempts.config import ACTIVITY, RetryConfig
+from resilience._internal.sync_bridge import run_blocking
+from resilience.attempts.config import RetryConfig
 from resilience.policy.policy import RetryKeys
-from resilience.retry.plain import Call
+from resilience.retry.plain import Call, result_of
 from resilience.temporal import context
+from resilience.temporal.sdk_internals import ACTIVITY
+
+_CONFIG = "__resilience_config__"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,8 +40,17 @@ def resilient(function: Any = None, /, *, name: str | None = None, **keys: Any) 
     config = RetryConfig(name, keys, getattr(function, "__name__", type(function).__name__))
     disguised = wrap is _wrap_sync and inspect.iscoroutinefunction(inspect.unwrap(function))
     wrapper = wrap(_refusing_coroutines(function) if disguised else function, config)
-    config.attach(functools.update_wrapper(wrapper, function))
+    marks = vars(functools.update_wrapper(wrapper, function))
+    marks[_CONFIG], config.activity_name = (
+        config,
+        lambda: getattr(marks.get(ACTIVITY), "name", None),
+    )
     return wrapper
+
+
+def config_of(function: object) -> RetryConfig | None:
+    """None unless `function` is `@resilient`."""
+    return getattr(function, _CONFIG, None)
 
 
 def is_async(function: object) -> bool:
@@ -66,23 +79,24 @@ def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_settings(config: RetryConfig, is_activity: bool) -> bool:
-    """Meet a wrong setting at the first call, not in an outage. A workflow may not read files."""
+    """Validate the settings on the first call, not in an outage. A workflow may not read files."""
     if context.in_workflow():
         return False
     config.policy()
     if is_activity:
-        from resilience.attempts.breaker import Outages
+        from resilience.temporal.activity_host import current_state
 
-        Outages.current()
+        current_state()
     return True
 
 
-def _as_activity(config: RetryConfig, definition: Any, arguments: object) -> Any:
+def _activity_host(definition: Any) -> Any:
+    """The module that hosts activities, if this function is the running activity."""
     if not context.in_activity():
         return None
-    from resilience.temporal.activity_host import ActivityAttempt
+    from resilience.temporal import activity_host
 
-    return ActivityAttempt.of_running(config, definition.name, arguments)
+    return activity_host if activity_host.is_the_running_activity(definition.name) else None
 
 
 # The two wrappers are the cost of every successful call, so they call nothing that they needn't.
@@ -95,8 +109,10 @@ def _wrap_sync(function: Callable[..., Any], config: RetryConfig) -> Callable[..
         nonlocal checked
         if not checked:
             checked = _check_settings(config, ACTIVITY in marks)
-        if ACTIVITY in marks and (attempt := _as_activity(config, marks[ACTIVITY], (args, kwargs))):
-            return attempt.run_blocking(functools.partial(function, *args, **kwargs))
+        if ACTIVITY in marks and (host := _activity_host(marks[ACTIVITY])):
+            call = functools.partial(function, *args, **kwargs)
+            attempt = host.run_activity(config, call, (args, kwargs), is_async=False)
+            return host.result_of(run_blocking(attempt))
         started = monotonic()
         collected: Collected = {}
         token = collecting.set(collected)
@@ -108,7 +124,9 @@ def _wrap_sync(function: Callable[..., Any], config: RetryConfig) -> Callable[..
             collecting.reset(token)
             if collected:
                 tell_outer_layer(collected)
-        return Call(config, function, args, kwargs, started, collected, failure).retry()
+        call = functools.partial(function, *args, **kwargs)
+        retries = Call(config, call, (args, kwargs), started, collected, failure, is_async=False)
+        return result_of(run_blocking(retries.retry()))
 
     marks = vars(wrapper)
     return wrapper
@@ -121,8 +139,11 @@ def _wrap_async(function: Callable[..., Any], config: RetryConfig) -> Callable[.
         nonlocal checked
         if not checked:
             checked = _check_settings(config, ACTIVITY in marks)
-        if ACTIVITY in marks and (attempt := _as_activity(config, marks[ACTIVITY], (args, kwargs))):
-            return await attempt.run(functools.partial(function, *args, **kwargs))
+        if ACTIVITY in marks and (host := _activity_host(marks[ACTIVITY])):
+            call = functools.partial(function, *args, **kwargs)
+            return host.result_of(
+                await host.run_activity(config, call, (args, kwargs), is_async=True)
+            )
         started = monotonic()
         collected: Collected = {}
         token = collecting.set(collected)
@@ -137,7 +158,9 @@ def _wrap_async(function: Callable[..., Any], config: RetryConfig) -> Callable[.
                 pass
             if collected:
                 tell_outer_layer(collected)
-        return await Call(config, function, args, kwargs, started, collected, failure).retry_async()
+        call = functools.partial(function, *args, **kwargs)
+        retries = Call(config, call, (args, kwargs), started, collected, failure, is_async=True)
+        return result_of(await retries.retry())
 
     marks = vars(wrapper)
     return wrapper

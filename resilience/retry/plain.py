@@ -1,9 +1,10 @@
-"""The retries of a plain call, whose first attempt has just failed."""
+"""The host of a plain call, whose first attempt has just failed. stamina is its loop."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from time import monotonic
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import stamina
@@ -11,119 +12,126 @@ from stamina.instrumentation import RetryDetails, get_on_retry_hooks, set_on_ret
 from stamina.typing import RetryHook
 
 from resilience._internal import nesting
+from resilience.attempts import pipeline
+from resilience.attempts.attempt import Attempt, Failed, Outcome, Proceed, Retry, Succeeded
 from resilience.attempts.config import RetryConfig
 from resilience.policy.faults import is_cancellation, sqlstate
-from resilience.policy.policy import GiveUp, Retry, decide
-from resilience.telemetry.redaction import Redacted
-from resilience.telemetry.retries import FailedAttempt, recovered
+from resilience.policy.policy import Policy
 from resilience.temporal import context
 
 ABORTED_TRANSACTION = "25P02"
 
 
+class _Again(Exception):
+    """What stamina is given in place of the real error, to make it wait and go round."""
+
+
 @dataclass
 class Call:
+    """One call of a `@resilient` function, from its first error on."""
+
     config: RetryConfig
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Callable[[], Any]
+    arguments: object
     started: float
     collected: nesting.Collected
     error: Exception
-    attempt: int = 1
+    is_async: bool
+    callers_own: BaseException | None = field(default_factory=sys.exception)
     delay: float = 0
 
-    def retry(self) -> Any:
-        if self._will_retry(self.error):
-            for attempt in self._loop(self._blocking_delay):
-                if attempt.num > 1:
-                    try:
-                        with nesting.FurtherAttempt(self.collected):
-                            return self._recovered(self.function(*self.args, **self.kwargs))
-                    except Exception as error:
-                        failure = error
-                    if not self._will_retry(failure):
-                        break
-                with attempt:
-                    raise self.error
-        raise self.error
-
-    async def retry_async(self) -> Any:
-        if self._will_retry(self.error):
-            async for attempt in self._loop(lambda _: self.delay):
-                if attempt.num > 1:
-                    try:
-                        with nesting.FurtherAttempt(self.collected):
-                            return self._recovered(await self.function(*self.args, **self.kwargs))
-                    except Exception as error:
-                        failure = error
-                    if not self._will_retry(failure):
-                        break
-                with attempt:
-                    raise self.error
-        raise self.error
-
-    def _loop(self, delay: Callable[[BaseException], float]) -> Any:
+    async def retry(self) -> Outcome:
+        """Pass the outcome to `result_of`."""
+        if self._is_not_ours(self.error):
+            return Failed(self.error)
         _keep_stamina_quiet()
-        attempts = self.config.policy().max_attempts
-        return stamina.retry_context(delay, attempts, timeout=None, name=_Ours(self.config.name))
+        policy = _within_staminas_switches(self.config.policy())
+        loop: Any = stamina.retry_context(self._delay, None, None, name=_Ours(self.config.name))
+        rounds = aiter(loop) if self.is_async else iter(loop)
+        while True:
+            round = await anext(rounds) if self.is_async else next(rounds)
+            attempt = Attempt(self.config.name, policy, round.num, 0, self.arguments, self.is_async)
+            attempt.workflow_id, attempt.started = context.workflow_id(), self.started
+            stages = [pipeline.report, self._spare_outer_layers, pipeline.classify]
+            outcome = await pipeline.run(attempt, stages, partial(self._call, attempt))
+            if not isinstance(outcome, Retry):
+                return outcome
+            self.error = outcome.error
+            self.delay = 0 if RetryConfig.instant or stamina.is_testing() else outcome.delay
+            self.started -= outcome.delay - self.delay  # skipped time counts towards max_elapsed
+            with round:
+                raise _Again
 
-    def _blocking_delay(self, _: BaseException) -> float:
-        if not context.in_activity():
-            return self.delay
+    async def _call(self, attempt: Attempt) -> Outcome:
+        if attempt.number == 1:  # the decorator has made this one
+            return pipeline.outcome_of(attempt, self.error)
+        try:
+            with nesting.FurtherAttempt(self.collected):
+                return await pipeline.call(attempt, self.function)
+        except Exception as error:
+            if self._is_not_ours(error):
+                return Failed(error)
+            raise
+
+    def _is_not_ours(self, error: Exception) -> bool:
+        return (
+            is_cancellation(error)
+            or context.in_workflow()
+            or context.masks_cancellation(error, self.callers_own)
+            or nesting.is_spent(self.config)
+        )
+
+    async def _spare_outer_layers(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        """The stage that leaves a transaction to its owner, and tells outer calls what is spent."""
+        outcome = await proceed()
+        if not isinstance(outcome, Retry | Failed) or outcome.description is None:
+            return outcome
+        if attempt.number > 1 and sqlstate(outcome.error) == ABORTED_TRANSACTION:
+            outcome = Failed(self.error, attempt.description_of(self.error), "aborted_transaction")
+        elif isinstance(outcome, Retry) and nesting.left_statements_behind(self.collected):
+            outcome = Failed(outcome.error, outcome.description, "open_transaction")
+        if isinstance(outcome, Failed):
+            if outcome.reason not in ("permanent", "open_transaction"):
+                nesting.tell_outer_layer({self.config: None})
+            if outcome.reason != "permanent" or attempt.number > 1:
+                _add_note(attempt, outcome)
+        return outcome
+
+    def _delay(self, _: BaseException) -> float:
+        if self.is_async or not context.in_activity():
+            return float(self.delay)
         context.sleep_in_activity(self.delay)
         return 0.0
 
-    def _will_retry(self, error: Exception) -> bool:
-        """Decide, log, and leave in `self.error` what to raise."""
-        previous, self.error = self.error, error
-        if (
-            is_cancellation(error)
-            or context.in_workflow()
-            or context.masks_cancellation(error)
-            or nesting.is_spent(self.config)
-        ):
-            return False
-        policy, elapsed = self.config.policy(), monotonic() - self.started
-        if self.attempt > 1 and sqlstate(error) == ABORTED_TRANSACTION:
-            # The first error aborted the caller's transaction; only the caller can begin another.
-            self.error = previous
-            decision: Retry | GiveUp = GiveUp("aborted_transaction")
-        else:
-            decision = decide(policy, error, self.attempt, elapsed)
-        if isinstance(decision, Retry) and nesting.left_statements_behind(self.collected):
-            decision = GiveUp("open_transaction")  # only its owner can roll them back
-        failed = FailedAttempt(
-            self.config.name,
-            self.attempt,
-            policy.max_attempts,
-            self.error,
-            Redacted.of(self.error, (self.args, self.kwargs)),
-            context.workflow_id(),
-        )
-        if isinstance(decision, GiveUp):
-            failed.gave_up(decision.reason, elapsed)
-            if decision.reason not in ("permanent", "open_transaction"):
-                nesting.tell_outer_layer({self.config: None})
-            if decision.reason != "permanent" or self.attempt > 1:
-                self._add_note(decision.reason)
-            return False
-        failed.retry_scheduled(decision.delay)
-        self.attempt += 1
-        self.delay = 0.0 if RetryConfig.instant else decision.delay
-        self.started -= decision.delay - self.delay  # skipped time counts towards max_elapsed
-        return True
 
-    def _add_note(self, reason: str) -> None:
-        attempts = f"{self.attempt} attempt{'s' * (self.attempt > 1)}"
-        note = f"{self.config.name} gave up after {attempts} ({reason})"
-        with suppress(AttributeError, TypeError):  # a frozen exception takes no notes
-            if note not in getattr(self.error, "__notes__", ()):
-                self.error.add_note(note)
+def result_of(outcome: Outcome) -> Any:
+    if isinstance(outcome, Succeeded):
+        return outcome.value
+    assert isinstance(outcome, Failed)
+    raise outcome.error
 
-    def _recovered(self, result: Any) -> Any:
-        recovered(self.config.name, self.attempt, monotonic() - self.started)
-        return result
+
+def _add_note(attempt: Attempt, outcome: Failed) -> None:
+    attempts = f"{attempt.number} attempt{'s' * (attempt.number > 1)}"
+    note = f"{attempt.name} gave up after {attempts} ({outcome.reason})"
+    with suppress(AttributeError, TypeError):  # a frozen exception takes no notes
+        if note not in getattr(outcome.error, "__notes__", ()):
+            outcome.error.add_note(note)
+
+
+def _within_staminas_switches(policy: Policy) -> Policy:
+    """The policy, cut to what `stamina.set_active` and `set_testing` allow, so the logs are true."""
+    if not stamina.is_active():
+        return policy.model_copy(update={"enabled": False})
+    if not stamina.is_testing():
+        return policy
+    allowed = 0
+    with suppress(_Again):  # stamina tells the number only by going round, which takes no time here
+        for round in stamina.retry_context(_Again, policy.max_attempts, None, name=_Ours()):
+            allowed += 1
+            with round:
+                raise _Again
+    return policy.model_copy(update={"max_retries": min(allowed - 1, policy.max_retries)})
 
 
 class _Ours(str):
@@ -132,6 +140,8 @@ class _Ours(str):
 
 @dataclass(frozen=True)
 class _UnlessOurs:
+    """One of stamina's hooks, which is not called for our loops."""
+
     hook: RetryHook
 
     def __call__(self, details: RetryDetails) -> Any:
@@ -139,7 +149,7 @@ class _UnlessOurs:
 
 
 def _keep_stamina_quiet() -> None:
-    """Its hooks would log our errors unredacted. The application's own retries still reach them."""
+    """Its hooks would log each retry a second time. The application's own retries still reach them."""
     hooks = get_on_retry_hooks()
     if not all(isinstance(hook, _UnlessOurs) for hook in hooks):
         set_on_retry_hooks([h if isinstance(h, _UnlessOurs) else _UnlessOurs(h) for h in hooks])

@@ -8,6 +8,8 @@ _TERM = re.compile(r"(?:\*|(?P<first>\w+)(?:-(?P<last>\w+))?|(?=/))(?:/(?P<step>
 
 @dataclass(frozen=True)
 class Field:
+    """One field of a cron expression, and the values that it allows."""
+
     name: str
     low: int
     high: int

@@ -38,6 +38,8 @@ def schedule(name: str | None = None, **keys: Any) -> Callable[[T], T]:
 
 @dataclass(frozen=True)
 class Declared:
+    """A schedule that has been checked, and can be stored in Temporal."""
+
     name: str
     task_queue: str
     table: ScheduleTable
@@ -58,7 +60,9 @@ class Declared:
             if self.table.enabled:
                 raise
             return None
-        return Scheduled(self.name, self.run, parameters, self._is_superseded)
+        return Scheduled(
+            self.name, self.run, parameters, self._is_superseded, self.table.overlap == "allow"
+        )
 
     def _is_superseded(self, firing: datetime, began: float) -> bool:
         """Firings that piled up in a downtime become one. With "skip", Temporal sees to that."""

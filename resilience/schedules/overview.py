@@ -9,16 +9,19 @@ from datetime import UTC, datetime
 from temporalio.client import ScheduleActionExecutionStartWorkflow, ScheduleDescription
 from temporalio.service import RPCError
 
-from resilience.errors import JobNotFound
-from resilience.jobs.client.backend import Backend, is_not_found
+from resilience.errors import JobNotFound, UnreadablePayload
+from resilience.jobs.client.jobs import Jobs
 from resilience.policy.values import suggest
 from resilience.schedules.calendars import zone_named
 from resilience.schedules.declaration import Declared, schedule_id
 from resilience.schedules.sync import AT_ONCE, owned
+from resilience.temporal.connection import is_not_found
 
 
 @dataclass(frozen=True)
 class ScheduleStatus:
+    """One row of `resilience schedules list`."""
+
     name: str
     run: str
     state: str
@@ -27,15 +30,15 @@ class ScheduleStatus:
     last_outcome: str | None = None
 
 
-async def overview(backend: Backend, declared: Sequence[Declared] | None) -> list[ScheduleStatus]:
-    client, limit = await backend.temporal(), asyncio.Semaphore(AT_ONCE)
+async def overview(jobs: Jobs, declared: Sequence[Declared] | None) -> list[ScheduleStatus]:
+    client, limit = await jobs.temporal_client(), asyncio.Semaphore(AT_ONCE)
     here = {schedule.name: schedule for schedule in declared or ()}
 
     async def status(name: str) -> ScheduleStatus:
         async with limit:
             try:
                 described = await client.get_schedule_handle(
-                    schedule_id(backend.task_queue, name)
+                    schedule_id(jobs.task_queue, name)
                 ).describe()
             except RPCError as error:
                 if not is_not_found(error):
@@ -54,35 +57,29 @@ async def overview(backend: Backend, declared: Sequence[Declared] | None) -> lis
                 for at in described.info.next_action_times
             ]
             run = ours.run if ours else getattr(described.schedule.action, "workflow", "")
-            return ScheduleStatus(
-                name, run, state, firings[:5], *await _last_run(backend, described)
-            )
+            return ScheduleStatus(name, run, state, firings[:5], *await _last_run(jobs, described))
 
-    names = here.keys() | {name async for name, _ in owned(client, backend.task_queue)}
+    names = here.keys() | {name async for name, _ in owned(client, jobs.task_queue)}
     return await asyncio.gather(*map(status, sorted(names)))
 
 
-async def _last_run(
-    backend: Backend, described: ScheduleDescription
-) -> tuple[str | None, str | None]:
+async def _last_run(jobs: Jobs, described: ScheduleDescription) -> tuple[str | None, str | None]:
     for result in described.info.recent_actions[-1:]:
         assert isinstance(result.action, ScheduleActionExecutionStartWorkflow)
-        with suppress(JobNotFound):
-            last = (await backend.record(result.action.workflow_id)).status
+        with suppress(JobNotFound, UnreadablePayload):
+            last = await jobs.status(result.action.workflow_id)
             why = last.error.message if last.error else last.problem
             return last.id, f"{last.state}: {why}" if why else last.state.value
     return None, None
 
 
-async def operate(backend: Backend, name: str, operation: str) -> None:
+async def operate(jobs: Jobs, name: str, operation: str) -> None:
     """`operation` is "pause", "unpause" or "trigger"."""
-    client = await backend.temporal()
+    client = await jobs.temporal_client()
     try:
-        await getattr(
-            client.get_schedule_handle(schedule_id(backend.task_queue, name)), operation
-        )()
+        await getattr(client.get_schedule_handle(schedule_id(jobs.task_queue, name)), operation)()
     except RPCError as error:
         if not is_not_found(error):
             raise
-        known = [known async for known, _ in owned(client, backend.task_queue)]
+        known = [known async for known, _ in owned(client, jobs.task_queue)]
         raise JobNotFound(f"there is no schedule named {name}; {suggest(name, known)}") from None

@@ -19,12 +19,12 @@ from temporalio.client import (
 from temporalio.service import RPCError
 
 from resilience.errors import SetupError
-from resilience.jobs.client.backend import is_not_found
 from resilience.schedules import compiling
 from resilience.schedules.declaration import Declared
 from resilience.schedules.triggers import Custom
 from resilience.telemetry import log
 from resilience.telemetry.redaction import Redacted
+from resilience.temporal.connection import is_not_found
 
 OWNER_MEMO = "resilience.task_queue"
 AT_ONCE = 16

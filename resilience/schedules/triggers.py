@@ -29,6 +29,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Custom:
+    """A trigger whose firings come from a user's function."""
+
     function: Callable[[datetime], datetime | None]
     zone: ZoneInfo
 

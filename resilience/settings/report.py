@@ -22,6 +22,8 @@ _SECRET = re.compile("pass|secret|token|key", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Entry:
+    """One setting, with its value and where that came from."""
+
     path: tuple[str, ...]
     value: Any
     source: str

@@ -30,6 +30,8 @@ Parameters = Annotated[dict[str, Any], AfterValidator(_parameters), Field(defaul
 
 
 class ScheduleTable(Table):
+    """`[schedules.NAME]`."""
+
     run: Text | None = None
     cron: Text | None = None
     every: Annotated[Duration, Field(ge=1)] | None = None
@@ -63,6 +65,8 @@ class ScheduleTable(Table):
 
 
 class SchedulesTable(Table):
+    """`[schedules]`."""
+
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, ScheduleTable]
 
@@ -74,6 +78,8 @@ class SchedulesTable(Table):
 
 
 class StepTable(Table):
+    """`[[units.NAME.steps]]`."""
+
     job: Text
     order: int = 0
     enabled: bool = True
@@ -82,12 +88,16 @@ class StepTable(Table):
 
 
 class UnitTable(Table):
+    """`[units.NAME]`."""
+
     enabled: bool = True
     parameters: Parameters
     steps: Annotated[list[StepTable], Field(min_length=1, max_length=200)]
 
 
 class UnitsTable(Table):
+    """`[units]`."""
+
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, UnitTable]
 

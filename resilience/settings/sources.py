@@ -46,6 +46,8 @@ _Variables = create_model(
 
 @dataclass(frozen=True)
 class Layer:
+    """The settings from one source, such as a file or the environment."""
+
     origin: str
     tables: Mapping[str, Any]
     shared: bool = False

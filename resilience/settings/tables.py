@@ -20,6 +20,8 @@ def fold(name: str) -> str:
 
 
 class RetryTable(Policy):
+    """`[retry]`."""
+
     jobs: dict[str, Policy] = Field(default_factory=dict)
 
     def for_job(self, name: str, arguments: Policy) -> Policy:
@@ -42,6 +44,8 @@ def _address(address: str) -> str:
 
 
 class PostgresTable(Table):
+    """`[postgres]`."""
+
     url: Annotated[SecretStr, AfterValidator(_connection_string)] | None = None
     outage_wait: Duration = 600.0
     pool_size: Count = 10
@@ -51,12 +55,16 @@ class PostgresTable(Table):
 
 
 class TemporalTable(Table):
+    """`[temporal]`."""
+
     address: Annotated[Text, AfterValidator(_address)] = "localhost:7233"
     namespace: Text = "default"
     task_queue: Text = "resilience"
 
 
 class WorkerTable(Table):
+    """`[worker]`."""
+
     modules: Annotated[tuple[Text, ...], Listed] = ("workflows", "activities")
     lifespan: Text | None = None
     concurrency: Count = 100
@@ -69,10 +77,14 @@ class WorkerTable(Table):
 
 
 class JobsTable(Table):
+    """`[jobs]`."""
+
     retention: Annotated[Duration, Field(gt=0)] = 30 * 86400.0
 
 
 class ApiTable(Table):
+    """`[api]`."""
+
     token: Annotated[SecretStr, Field(min_length=16)] | None = None
     workflows: Annotated[tuple[Text, ...], Listed] = ()
 

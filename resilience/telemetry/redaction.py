@@ -99,6 +99,8 @@ MAX_CHAIN = 6
 
 @dataclass(frozen=True)
 class Redacted:
+    """An error and its causes, with no secret or argument in their messages."""
+
     type: str
     message: str
     traceback: TracebackType | None

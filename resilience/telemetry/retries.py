@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from resilience.policy.faults import sqlstate
-from resilience.telemetry import log, metrics, sentry
+from resilience.telemetry import log, metrics
 from resilience.telemetry.redaction import Redacted
 
 
 @dataclass(frozen=True)
 class FailedAttempt:
+    """The fields that the events of a failed attempt share."""
+
     job: str
     attempt: int
     max_attempts: int
@@ -31,11 +33,6 @@ class FailedAttempt:
             exception=self.redacted.render(),
         )
 
-    def failed_for_good(self, reason: str, elapsed: float) -> None:
-        """Give up on durable work, which has no caller that the error could be raised to."""
-        self.gave_up(reason, elapsed)
-        sentry.capture(self.error, self.redacted, job=self.job, workflow_id=self.workflow_id)
-
     def _fields(self) -> dict[str, Any]:
         fields = {
             "job": self.job,
@@ -52,3 +49,7 @@ class FailedAttempt:
 def recovered(job: str, attempt: int, elapsed: float) -> None:
     metrics.recoveries.add(1, {"job": job})
     log.info("retry.recovered", job=job, attempt=attempt, elapsed=round(elapsed, 3))
+
+
+def job_ended(job: str, outcome: str, seconds: float) -> None:
+    metrics.job_duration.record(seconds, {"job": job, "outcome": outcome})

@@ -1,186 +1,201 @@
-"""One attempt of an activity. Temporal carries out what is decided about its failure."""
+"""Runs an attempt as a Temporal activity, and turns its outcome into what Temporal carries out."""
 
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import replace
 from datetime import timedelta
-from time import monotonic
-from typing import Any, Self
+from functools import lru_cache, partial
+from math import inf
+from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, CancelledError
 
-from resilience._internal.sync_bridge import run_blocking
-from resilience.attempts.admission import WaitingRoom, rooms
-from resilience.attempts.breaker import Outages, attempt_by_the_clock
-from resilience.attempts.config import RetryConfig
-from resilience.policy.faults import is_cancellation, is_database_error
-from resilience.policy.policy import GiveUp, Policy, Retry, decide
-from resilience.telemetry.redaction import attempt_arguments, searchable
-from resilience.telemetry.retries import FailedAttempt, recovered
-from resilience.temporal.failures import (
-    MIN_DELAY,
-    QUIET,
-    Converted,
-    HandedBack,
-    as_application_error,
-    standing_for,
+from resilience import settings
+from resilience.attempts import pipeline
+from resilience.attempts.admission import Admission
+from resilience.attempts.attempt import (
+    Attempt,
+    CallerPolicy,
+    Deferred,
+    Failed,
+    Outcome,
+    Proceed,
+    Retry,
+    Slot,
+    Stage,
+    Succeeded,
 )
+from resilience.attempts.breaker import CircuitBreaker, OutageWait
+from resilience.attempts.config import RetryConfig
+from resilience.settings import Settings
+from resilience.telemetry import sentry
+from resilience.telemetry.redaction import attempt_arguments
+from resilience.temporal.failures import describe_with_converter, to_temporal_failure
 
+
+class WorkerState:
+    """What the attempts on one worker share: its slots, and the database's circuit breaker."""
+
+    def __init__(self, slots: dict[str, int] | None = None) -> None:
+        self.admission = Admission(slots)
+        self.outages: OutageWait | None = None
+        self.close: Callable[[], None] = lambda: None
+        table = settings.current().postgres
+        if table.url and table.outage_wait:
+            from resilience.postgres.health import HealthMonitor  # a worker may not need psycopg
+
+            breaker = CircuitBreaker(table.outage_wait)
+            monitor = HealthMonitor(breaker)
+            self.outages = OutageWait(breaker, monitor.probe, self.admission)
+            self.close = monitor.close
+
+    async def run(self, attempt: Attempt, stages: list[Stage], body: Proceed) -> Outcome:
+        """Run the pipeline of durable work, with a host's own `stages` as its last."""
+        first: list[Stage] = [_with_arguments, pipeline.report, pipeline.classify]
+        first += [self.admission.occupy] if attempt.slot else []
+        first += [self.outages] if self.outages else []
+        return await pipeline.run(attempt, first + stages, body)
+
+
+async def _with_arguments(attempt: Attempt, proceed: Proceed) -> Outcome:
+    """Have the arguments redacted from all that the work logs, and tell Sentry if it fails."""
+    token = attempt_arguments.set(attempt.arguments)
+    try:
+        outcome = await proceed()
+    finally:
+        attempt_arguments.reset(token)
+    if isinstance(outcome, Failed) and outcome.description:
+        redacted = outcome.description.redacted
+        sentry.capture(outcome.error, redacted, job=attempt.name, workflow_id=attempt.workflow_id)
+    return outcome
+
+
+worker_state: ContextVar[WorkerState | None] = ContextVar("worker_state", default=None)
+"""Set by the plugin for each activity."""
+is_our_heartbeat = ContextVar("is_our_heartbeat", default=False)
 _inside: ContextVar[bytes | None] = ContextVar("inside", default=None)
 
 
-@dataclass
-class ActivityAttempt:
-    config: RetryConfig
-    info: activity.Info
-    arguments: object
-    is_async: bool = True
-    started: float = field(default_factory=monotonic)
+def current_state() -> WorkerState:
+    return worker_state.get() or _state_without_plugin(settings.current(), os.getpid())
 
-    @classmethod
-    def of_running(cls, config: RetryConfig, name: str | None, arguments: object) -> Self | None:
-        """None if the function is not the running activity, but only called by it."""
-        info = activity.info()
-        if name not in (None, info.activity_type) or _inside.get() == info.task_token:
-            return None
-        return cls(config, info, arguments)
 
-    @property
-    def number(self) -> int:
-        return self.info.attempt
+@lru_cache(maxsize=1)
+def _state_without_plugin(_: Settings, __: int) -> WorkerState:
+    """Workers that have no plugin give us nowhere to keep it, so those of one process share one."""
+    return WorkerState()
 
-    @property
-    def elapsed(self) -> float:
-        """Since the first attempt was scheduled. The server's clock is compared only with itself."""
-        before = self.info.started_time - self.info.scheduled_time
-        return max(before.total_seconds(), 0) + monotonic() - self.started
 
-    def run_blocking(self, body: Callable[[], Any]) -> Any:
-        async def call() -> Any:
-            return body()
+def attempt_of(
+    info: activity.Info, config: RetryConfig, *, is_async: bool = True, max_wait: float = inf
+) -> Attempt:
+    """The running activity's attempt. The server's clock is compared only with itself."""
+    limit = info.start_to_close_timeout or info.schedule_to_close_timeout
+    timeout = limit.total_seconds() if limit else inf
+    slot = Slot(
+        "local" if info.is_local else "task" if is_async else "thread",
+        max_wait=min(0.8 * timeout, max_wait),
+        queued_for=(info.started_time - info.current_attempt_scheduled_time).total_seconds(),
+        is_stopping=activity.is_worker_shutdown,
+        # The body may need its whole timeout, unless that has room for `max_wait` on top.
+        can_run_after=0.1 * timeout if max_wait == inf else max_wait,
+    )
+    return Attempt(
+        config.name,
+        config.policy(),
+        info.attempt,
+        max((info.started_time - info.scheduled_time).total_seconds(), 0),
+        is_async=is_async,
+        workflow_id=info.workflow_id,
+        slot=slot,
+        describe=describe_with_converter,
+    )
 
-        self.is_async = False
-        return run_blocking(self.run(call))
 
-    async def run(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        room = rooms[self.info.task_queue][self.is_async]
-        room.arrive(self.info.task_token)
-        token, arguments = _inside.set(self.info.task_token), attempt_arguments.set(self.arguments)
-        try:
-            if self.config.needs_database:
-                await self._wait_for_database(room)
-            result = await body()
-        except Exception as error:
-            if self.passes_untouched(error):
-                raise
-            # An error from the cleanup after a shutdown must not end the job for good.
-            failure = CancelledError() if activity.is_cancelled() else await self.hand_over(error)
-        else:
-            if self.number > 1:
-                recovered(self.config.name, self.number, self.elapsed)
-            return result
-        finally:
-            _inside.reset(token)
-            attempt_arguments.reset(arguments)
-            room.running.discard(self.info.task_token)
-        raise failure  # outside the `except`, where the original would be an unsuppressed context
+def is_the_running_activity(name: str | None) -> bool:
+    """False for a function that the activity only calls, even if that is the activity itself."""
+    info = activity.info()
+    return name in (None, info.activity_type) and _inside.get() != info.task_token
 
-    def passes_untouched(self, error: Exception) -> bool:
-        return isinstance(error, ApplicationError) or is_cancellation(error)
 
-    def retry_after(self, converted: Converted, delay: float) -> ApplicationError:
-        wait = timedelta(seconds=max(delay, MIN_DELAY))
-        return as_application_error(
-            converted.redacted, *converted.details, next_retry_delay=wait, category=QUIET
-        )
+async def run_activity(
+    config: RetryConfig, function: Callable[[], Any], arguments: object, *, is_async: bool
+) -> Outcome:
+    """One attempt of a `@resilient` activity. Pass the outcome to `result_of`."""
+    info = activity.info()
+    attempt = attempt_of(info, config, is_async=is_async)
+    attempt.arguments, attempt.caller = arguments, _caller_policy(info)
+    assert attempt.slot
+    attempt.slot = _heartbeating(
+        attempt.slot, info, is_last=info.attempt >= attempt.caller.max_attempts
+    )
+    token = _inside.set(info.task_token)
+    try:
+        body = partial(pipeline.call, attempt, function)
+        return await current_state().run(attempt, [_leave_to_temporal], body)
+    finally:
+        _inside.reset(token)
 
-    async def _wait_for_database(self, room: WaitingRoom) -> None:
-        """Return when the body should run, or hand the attempt back to Temporal."""
-        outages = Outages.current()
-        if not (outages and outages.hold() and (policy := self.config.policy()).max_attempts > 1):
-            return
-        is_last = self._is_workflows_last
-        if await room.wait(self.info, outages.hold, self.started, is_last=is_last) or is_last:
-            return
-        delay = outages.calendar.book() if outages.hold() else 0
-        if self._workflow_limit and delay:  # attempts are scarce, so spend them slowly
-            attempt = self.info.attempt
-            delay = max(delay, policy.delay(attempt), self._workflow_interval(attempt))
-        raise HandedBack("DatabaseOutage", "waiting for the database", delay)
 
-    async def hand_over(self, error: Exception) -> ApplicationError:
-        policy, converted = self.config.policy(), Converted.of(error, searchable(()))
-        decision = (
-            GiveUp("permanent")
-            if converted.non_retryable
-            else await self._decide(policy, error, converted.min_delay)
-        )
-        if isinstance(decision, Retry) and self._workflow_forbids_retry(converted.redacted.type):
-            decision = GiveUp("retry_policy")
-        failed = FailedAttempt(
-            self.config.name,
-            self.number,
-            min(policy.max_attempts, self._workflow_limit or policy.max_attempts),
-            error,
-            converted.redacted,
-            self.info.workflow_id,
-        )
-        if isinstance(decision, GiveUp):
-            failed.failed_for_good(decision.reason, self.elapsed)
-            # Where the workflow's own policy ends it, let Temporal say so in the failure.
-            final = decision.reason != "retry_policy"
-            failure = as_application_error(failed.redacted, *converted.details, non_retryable=final)
-        else:
-            failed.retry_scheduled(decision.delay)
-            failure = self.retry_after(converted, 0 if RetryConfig.instant else decision.delay)
-        return standing_for(error, failure)
+def delay_of(outcome: Retry | Deferred) -> float:
+    return 0 if RetryConfig.instant and isinstance(outcome, Retry) else outcome.delay
 
-    async def _decide(self, policy: Policy, error: Exception, min_delay: float) -> Retry | GiveUp:
-        attempt, elapsed = self.number, self.elapsed
-        on_database = is_database_error(error) and policy.retries(error)
-        self.config.needs_database |= on_database
-        # Only hand-backs take the count past the policy's, perhaps on a worker that is gone.
-        was_held = attempt > policy.max_attempts
-        concerned = (self.config.needs_database or was_held) and policy.max_attempts > 1
-        if concerned and (outages := Outages.current()):
-            if on_database:
-                await outages.look_into(error, is_async=self.is_async)
-                if outages.hold():
-                    return Retry(max(outages.calendar.book(), self._workflow_interval(attempt)))
-            queued = self.info.started_time - self.info.current_attempt_scheduled_time
-            calm = outages.since_the_last(self.started - queued.total_seconds(), unseen=was_held)
-            sat_through_it = monotonic() - elapsed < outages.watch.up_since
-            if outages.watch.down_since is None and (on_database or sat_through_it or was_held):
-                attempt = attempt_by_the_clock(policy, error, calm, at_most=attempt)
-                elapsed = min(elapsed, calm)
-        min_delay = max(min_delay, self._workflow_interval(attempt))
-        return decide(policy, error, attempt, elapsed, min_delay=min_delay)
 
-    def _workflow_interval(self, attempt: int) -> float:
-        """The wait that the workflow asks for. Temporal fills in 1 s and 2.0 if it asks for none."""
-        theirs = self.info.retry_policy
-        first = theirs.initial_interval.total_seconds() if theirs else 0
-        if theirs is None or (first, theirs.backoff_coefficient) == (1, 2):
-            return 0
-        longest = (
-            theirs.maximum_interval.total_seconds() if theirs.maximum_interval else 100 * first
-        )
-        try:
-            return min(first * theirs.backoff_coefficient ** (attempt - 1), longest)
-        except OverflowError:
-            return longest
+def result_of(outcome: Outcome) -> Any:
+    """Return an outcome's value, or raise the failure that has Temporal carry it out."""
+    if isinstance(outcome, Succeeded):
+        return outcome.value
+    if isinstance(outcome, Retry | Deferred):
+        delay = delay_of(outcome)
+        # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
+        raise to_temporal_failure(outcome, next_retry_delay=timedelta(seconds=max(delay, 0.001)))
+    if outcome.description is None:
+        raise outcome.error
+    # Where the workflow's own policy ends it, let Temporal say so in the failure.
+    raise to_temporal_failure(outcome, non_retryable=outcome.reason != "retry_policy")
 
-    def _workflow_forbids_retry(self, error_type: str) -> bool:
-        stricter = self.info.retry_policy
-        forbidden = stricter.non_retryable_error_types if stricter else None
-        return self._is_workflows_last or error_type in (forbidden or ())
 
-    @property
-    def _workflow_limit(self) -> int:
-        """The attempts that the workflow allows; 0 for any number."""
-        return self.info.retry_policy.maximum_attempts if self.info.retry_policy else 0
+async def _leave_to_temporal(attempt: Attempt, proceed: Proceed) -> Outcome:
+    """The user's own `ApplicationError` follows the workflow's policy, and a cancellation stands."""
+    try:
+        return await proceed()
+    except ApplicationError as error:
+        return Failed(error)
+    except Exception:
+        if activity.is_cancelled():  # an error from the cleanup must not end the work for good
+            raise CancelledError from None
+        raise
 
-    @property
-    def _is_workflows_last(self) -> bool:
-        return 0 < self._workflow_limit <= self.info.attempt
+
+def _caller_policy(info: activity.Info) -> CallerPolicy:
+    if (theirs := info.retry_policy) is None:
+        return CallerPolicy()
+    first, coefficient = theirs.initial_interval.total_seconds(), theirs.backoff_coefficient
+    if (first, coefficient) == (1, 2):  # what Temporal fills in if the workflow asks for nothing
+        first = 0
+    longest = theirs.maximum_interval.total_seconds() if theirs.maximum_interval else 100 * first
+    forbidden = theirs.non_retryable_error_types or ()
+    return CallerPolicy(theirs.maximum_attempts or inf, forbidden, first, coefficient, longest)
+
+
+def _heartbeating(slot: Slot, info: activity.Info, *, is_last: bool) -> Slot:
+    """A slot that heartbeats while it waits, through the SDK, since there may be no plugin.
+
+    A heartbeat lets a cancellation in. An activity that has no heartbeat timeout expects none in
+    the middle of its body, so it runs either after no heartbeat or as a new attempt.
+    """
+
+    def keep_alive() -> None:
+        if info.heartbeat_timeout or not is_last:
+            token = is_our_heartbeat.set(True)
+            activity.heartbeat(*info.heartbeat_details)
+            is_our_heartbeat.reset(token)
+
+    return replace(
+        slot,
+        keep_alive=keep_alive,
+        is_stopping=lambda: activity.is_worker_shutdown() or activity.is_cancelled(),
+        can_run_after=slot.can_run_after if info.heartbeat_timeout else 0,
+    )

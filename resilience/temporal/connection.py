@@ -5,6 +5,7 @@ from typing import Any
 
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
+from temporalio.service import RPCError, RPCStatusCode
 
 from resilience import settings
 from resilience.errors import SettingsError
@@ -32,3 +33,11 @@ def runtime() -> Runtime:
     if (pid := os.getpid()) not in _runtimes:
         _runtimes[pid] = Runtime(telemetry=TelemetryConfig()) if _runtimes else Runtime.default()
     return _runtimes[pid]
+
+
+def is_not_found(error: BaseException) -> bool:
+    if not isinstance(error, RPCError):
+        return False
+    if error.status == RPCStatusCode.INVALID_ARGUMENT:  # no workflow can have such an id
+        return "WorkflowId length exceeds limit" in str(error)
+    return error.status == RPCStatusCode.NOT_FOUND and not str(error).startswith("Namespace")

@@ -1,4 +1,4 @@
-"""Where a call finds itself. Nothing here imports Temporal: a program that uses it already has."""
+"""Whether a call runs in a workflow or an activity. Nothing here imports Temporal."""
 
 import asyncio
 import sys
@@ -26,13 +26,17 @@ def sleep_in_activity(seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(left, 0.05))
-        if sys.modules["temporalio.activity"].is_cancelled():
+        activity = sys.modules["temporalio.activity"]
+        # A job's executor interrupts its thread, and knows a timeout of Temporal's from a request.
+        if activity.is_cancelled() and not activity.info().activity_type.startswith("resilience."):
             raise sys.modules["temporalio.exceptions"].CancelledError
 
 
-def masks_cancellation(error: BaseException) -> bool:
-    """Whether `error` came from cleaning up after a cancellation, which a retry would swallow."""
-    callers_own = sys.exception()  # a caller that is itself cleaning up still gets its retries
+def masks_cancellation(error: BaseException, callers_own: BaseException | None) -> bool:
+    """Whether `error` came from cleaning up after a cancellation, which a retry would swallow.
+
+    `callers_own` is what the caller was handling: one that is cleaning up still gets its retries.
+    """
     link: BaseException | None = error
     seen = set()
     while link is not None and link is not callers_own and id(link) not in seen:

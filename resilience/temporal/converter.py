@@ -15,13 +15,16 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.dataclasses import is_pydantic_dataclass
 from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
 from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
 from temporalio.converter import (
+    ActivitySerializationContext,
     AdvancedJSONEncoder,
     CompositePayloadConverter,
     DataConverter,
     DefaultPayloadConverter,
     JSONPlainPayloadConverter,
+    WorkflowSerializationContext,
 )
 
 from resilience._internal.codec.records import types_in
@@ -123,3 +126,27 @@ def _cached_traits(hint: Any) -> tuple[bool, bool]:
         any(map(_is_misread_by_default, kinds)),
         any(len([a for a in get_args(union) if a is not type(None)]) > 1 for union in unions),
     )
+
+
+def converter_for(
+    client: Client, id: str, activity: tuple[str, str, str, str] | None = None
+) -> DataConverter:
+    """A codec may take its key from the workflow that a payload belongs to, or from its activity.
+
+    `activity` is the workflow's type, and the activity's id, type and task queue.
+    """
+    if activity is None:
+        return client.data_converter.with_context(
+            WorkflowSerializationContext(client.namespace, id)
+        )
+    workflow_type, activity_id, activity_type, task_queue = activity
+    context = ActivitySerializationContext(
+        namespace=client.namespace,
+        workflow_id=id,
+        workflow_type=workflow_type,
+        activity_id=activity_id,
+        activity_type=activity_type,
+        activity_task_queue=task_queue,
+        is_local=False,
+    )
+    return client.data_converter.with_context(context)

@@ -9,14 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from resilience import settings
-from resilience.attempts.config import ACTIVITY
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job
-from resilience.jobs.request import WORKFLOW
+from resilience.temporal.sdk_internals import ACTIVITY, WORKFLOW
 
 
 @dataclass
 class Found:
+    """The jobs, workflows and activities in a worker's modules."""
+
     workflows: dict[str | None, type] = field(default_factory=dict)
     activities: dict[str | None, Callable[..., Any]] = field(default_factory=dict)
     jobs: dict[str, Callable[..., Any]] = field(default_factory=dict)

@@ -24,6 +24,8 @@ _JSON = "application/json"
 
 
 class Health:
+    """Answers a worker's liveness and readiness probes."""
+
     def __init__(self, stop: asyncio.Event) -> None:
         self.worker: Worker | None = None
         self._stop = stop
@@ -91,6 +93,8 @@ async def _verdict(check: Awaitable[str]) -> str:
 @contextmanager
 def serving(health: Health, host: str, port: int) -> Iterator[None]:
     class Handler(BaseHTTPRequestHandler):
+        """Passes each request to `Health`."""
+
         timeout = 5
 
         def do_GET(self) -> None:
@@ -105,6 +109,8 @@ def serving(health: Health, host: str, port: int) -> Iterator[None]:
             """Probes come too often to log."""
 
     class Server(ThreadingHTTPServer):
+        """An HTTP server for the probes."""
+
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         block_on_close = False
 

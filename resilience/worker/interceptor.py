@@ -1,7 +1,7 @@
 """Heartbeats and log context, for our activities and no others."""
 
-import asyncio
 import inspect
+from time import monotonic
 from typing import Any
 
 from structlog.contextvars import bound_contextvars
@@ -14,9 +14,10 @@ from temporalio.worker import (
     Interceptor,
 )
 
-from resilience.attempts.admission import heartbeat_interval, is_our_heartbeat
-from resilience.attempts.config import RetryConfig
+from resilience.retry.decorator import config_of
+from resilience.temporal.activity_host import is_our_heartbeat, worker_state
 from resilience.temporal.failures import worker_converter
+from resilience.temporal.heartbeats import Heartbeat
 from resilience.worker.runtime import WorkerRuntime
 
 HEARTBEAT_MARGIN = 5.0
@@ -24,10 +25,10 @@ HEARTBEAT_MARGIN = 5.0
 
 
 class ResilienceInterceptor(Interceptor):
-    """One for each worker, so the plugin also finds the worker's `hosting` through it."""
+    """One for each worker, so the plugin also finds the worker's `runtime` through it."""
 
-    def __init__(self, hosting: WorkerRuntime, converter: DataConverter) -> None:
-        self.hosting = hosting
+    def __init__(self, runtime: WorkerRuntime, converter: DataConverter) -> None:
+        self.runtime = runtime
         self.converter = converter
         self.self_heartbeating: set[str] = set()
         """The types of activity that have been seen to send heartbeats of their own."""
@@ -44,12 +45,13 @@ class _Inbound(ActivityInboundInterceptor):
         self._owner = owner
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
-        self._heartbeats = _Heartbeats(outbound, self._owner.self_heartbeating)
+        self._heartbeats = _Heartbeats(outbound, self._owner)
         self.next.init(self._heartbeats)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        worker_state.set(self._owner.runtime.state)
         worker_converter.set(self._owner.converter)
-        config = RetryConfig.of(input.fn)
+        config = config_of(input.fn)
         if config is None:
             return await self.next.execute_activity(input)
         info = activity.info()
@@ -73,33 +75,28 @@ class _Heartbeats(ActivityOutboundInterceptor):
     """Keeps an activity alive that has a heartbeat timeout, and sends no heartbeat of its own.
 
     In one that does, ours would hide a hang. They also let a cancellation in, so they begin only
-    when the activity is about to time out. `activity.heartbeat` would block the loop in a sync one.
+    when the activity is about to time out.
     """
 
-    def __init__(self, next: ActivityOutboundInterceptor, self_heartbeating: set[str]) -> None:
+    def __init__(self, next: ActivityOutboundInterceptor, owner: ResilienceInterceptor) -> None:
         super().__init__(next)
-        self._self_heartbeating = self_heartbeating
-        self._timer: asyncio.TimerHandle | None = None
+        self._owner = owner
+        self._beat: Heartbeat | None = None
 
     def start(self, info: activity.Info) -> None:
-        self._info = info
-        if info.heartbeat_timeout and info.activity_type not in self._self_heartbeating:
+        if info.heartbeat_timeout and info.activity_type not in self._owner.self_heartbeating:
             timeout = info.heartbeat_timeout.total_seconds()
-            self._send_in(max(timeout / 2, timeout - HEARTBEAT_MARGIN))
+            self._beat = Heartbeat(
+                info, due=monotonic() + max(timeout / 2, timeout - HEARTBEAT_MARGIN)
+            )
+            self._owner.runtime.heartbeats.running.add(self._beat)
 
     def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        if self._beat:
+            self._owner.runtime.heartbeats.running.discard(self._beat)
 
     def heartbeat(self, *details: Any) -> None:
-        if self._timer and not is_our_heartbeat.get():
-            self._self_heartbeating.add(self._info.activity_type)
+        if self._beat and not is_our_heartbeat.get():
+            self._owner.self_heartbeating.add(self._beat.info.activity_type)
             self.stop()
         self.next.heartbeat(*details)
-
-    def _send_in(self, seconds: float) -> None:
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._send)
-
-    def _send(self) -> None:
-        self.next.heartbeat()
-        self._send_in(heartbeat_interval(self._info))

@@ -10,16 +10,14 @@ from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunn
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from resilience import settings
-from resilience.attempts.admission import rooms
-from resilience.attempts.breaker import Outages
-from resilience.attempts.config import RetryConfig
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job, defined
 from resilience.jobs.runtime.catalog import Catalog
+from resilience.retry.decorator import config_of
 from resilience.telemetry.tracing import with_temporal_tracing
 from resilience.temporal.converter import with_pydantic_support
 from resilience.worker.interceptor import ResilienceInterceptor
-from resilience.worker.runtime import DEFAULT_SLOTS, WorkerRuntime, our_workflows
+from resilience.worker.runtime import WorkerRuntime, our_workflows
 
 
 class ResiliencePlugin(SimplePlugin):
@@ -34,7 +32,6 @@ class ResiliencePlugin(SimplePlugin):
         settings.current().check(
             ["retry", "postgres", "temporal", "worker", "jobs", "units", "schedules"]
         )
-        Outages.current()
         self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
         self._queues: dict[str, str] = {}
         super().__init__(
@@ -53,20 +50,19 @@ class ResiliencePlugin(SimplePlugin):
             config["client"] = Client(**options)
         config = super().configure_worker(config)
         for function in config.get("activities", ()):
-            if retries := RetryConfig.of(function):
+            if retries := config_of(function):
                 retries.policy()
         if self._jobs is None and self._definitions:
             _refuse_half_a_queue(config)
-        _count_slots(config)
-        hosting = WorkerRuntime(self._definitions, config)
-        for schedule in hosting.schedules:
+        runtime = WorkerRuntime(self._definitions, config)
+        for schedule in runtime.schedules:
             if self._queues.setdefault(schedule.name, schedule.task_queue) != schedule.task_queue:
                 raise SetupError(
                     f"the schedule {schedule.name} would fire on two task queues; set [temporal] "
                     "task_queue, and give each worker a ResiliencePlugin(jobs=[...]) of its own"
                 )
-        hosting.register(config)
-        interceptor = ResilienceInterceptor(hosting, config["client"].data_converter)
+        runtime.register(config)
+        interceptor = ResilienceInterceptor(runtime, config["client"].data_converter)
         config["interceptors"] = [*config.get("interceptors", ()), interceptor]
         return config
 
@@ -81,7 +77,7 @@ class ResiliencePlugin(SimplePlugin):
         *_, ours = (
             each for each in config["interceptors"] if isinstance(each, ResilienceInterceptor)
         )
-        async with ours.hosting.running(config["client"]):
+        async with ours.runtime.running(worker, config["client"]):
             await next(worker)
 
     @property
@@ -106,14 +102,6 @@ def _job_of(function: Callable[..., Any]) -> Job:
     if job := Job.of(function):
         return job
     raise TypeError(f"{function!r} is not a @job")
-
-
-def _count_slots(config: WorkerConfig) -> None:
-    if not config.get("tuner"):
-        slots = config.get("max_concurrent_activities") or DEFAULT_SLOTS
-        threads = getattr(config.get("activity_executor"), "_max_workers", slots)
-        rooms[config["task_queue"]][True].slots = slots
-        rooms[config["task_queue"]][False].slots = min(slots, threads)
 
 
 def _with_passthrough(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -1,6 +1,8 @@
-"""What the plugin adds to one worker: its jobs, units and schedules, and the chores behind them."""
+"""What the plugin adds to one worker: its jobs, units and schedules, and their background tasks."""
 
 import asyncio
+import os
+import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import (
@@ -11,22 +13,25 @@ from contextlib import (
     closing,
 )
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from temporalio.client import Client
 from temporalio.common import VersioningBehavior
-from temporalio.worker import PollerBehaviorSimpleMaximum, WorkerConfig
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from resilience import settings
 from resilience.errors import SetupError
-from resilience.jobs.client.backend import Backend
 from resilience.jobs.definition import Job
 from resilience.jobs.map.shards import cancel_shards, start_shards
 from resilience.jobs.outbox.relay import CONNECTIONS, Relay
-from resilience.jobs.request import WORKFLOW
+from resilience.jobs.outbox.table import JobTable
 from resilience.jobs.runtime.activities import JobActivities
 from resilience.jobs.runtime.batch import Batches
 from resilience.jobs.runtime.catalog import Catalog
+from resilience.jobs.runtime.executor import Resources
+from resilience.jobs.runtime.supervisor import Supervisor
+from resilience.jobs.starter import Starter
 from resilience.jobs.workflows.job import workflows_for
 from resilience.jobs.workflows.map import map_workflows
 from resilience.policy.values import load
@@ -36,6 +41,9 @@ from resilience.schedules.sync import keep_armed, sync
 from resilience.schedules.triggers import Custom
 from resilience.settings.schedule_tables import UnitsTable
 from resilience.telemetry import log
+from resilience.temporal.activity_host import WorkerState
+from resilience.temporal.heartbeats import Heartbeats
+from resilience.temporal.sdk_internals import WORKFLOW, heartbeat_recorder
 from resilience.temporal.starting import note_worker
 
 DEFAULT_SLOTS = 100
@@ -52,6 +60,11 @@ _TUNING: dict[str, tuple[object, object]] = {
 
 
 class WorkerRuntime:
+    """All the state that one worker has of ours."""
+
+    heartbeats: Heartbeats
+    """Set while the worker runs."""
+
     def __init__(self, jobs: Iterable[Job], config: WorkerConfig) -> None:
         current = settings.current()
         self._task_queue = config["task_queue"]
@@ -71,11 +84,12 @@ class WorkerRuntime:
         workflows.pop(None, None)
         self.schedules = [] if only_activities else declared(self._task_queue, workflows | ours)
         catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
-        self._performer = JobActivities(catalog)
+        self.state = WorkerState(_slots(config))
+        self._activities = JobActivities(catalog, Resources(self.state))
 
     def register(self, config: WorkerConfig) -> None:
         """A worker with nothing of ours to run keeps polling for just what it did."""
-        performer, names = self._performer, self._performer.catalog.names
+        names = self._activities.catalog.names
         deployment = config.get("deployment_config")
         is_versioned = (
             deployment.use_worker_versioning if deployment else config.get("use_worker_versioning")
@@ -86,10 +100,12 @@ class WorkerRuntime:
         if not (names or config.get("activities")):  # a schedule needs only a local activity
             config["no_remote_activities"] = True
         workflows = our_workflows(names, _versioning(config))
-        batches = Batches(performer, config.get("max_concurrent_activities") or DEFAULT_SLOTS)
+        batches = Batches(
+            self._activities, config.get("max_concurrent_activities") or DEFAULT_SLOTS
+        )
         activities: list[Any] = [
-            performer.begin,
-            performer.step,
+            self._activities.begin,
+            self._activities.step,
             batches.run,
             start_shards,
             cancel_shards,
@@ -101,24 +117,31 @@ class WorkerRuntime:
                 config[option] = ours  # type: ignore[literal-required]
 
     @asynccontextmanager
-    async def running(self, client: Client) -> AsyncIterator[None]:
+    async def running(self, worker: Worker, client: Client) -> AsyncIterator[None]:
+        resources = self._activities.resources
+        _detach_forks_from_signals()
         async with AsyncExitStack() as cleanup:
 
-            def in_background(chore: Coroutine[Any, Any, None]) -> None:
-                cleanup.push_async_callback(_cancel, asyncio.create_task(chore))
+            def in_background(work: Coroutine[Any, Any, None]) -> None:
+                cleanup.push_async_callback(_cancel, asyncio.create_task(work))
 
-            cleanup.callback(self._performer.close)
-            in_background(self._performer.close_spare_connections())
-            self._performer.shared = await enter_lifespan(cleanup)
+            cleanup.callback(self.state.close)
+            cleanup.callback(resources.close)
+            self.heartbeats = Heartbeats(client, heartbeat_recorder(worker))
+            cleanup.callback(self.heartbeats.close)
+            self._activities.supervisor = Supervisor(client, self.heartbeats)
+            in_background(self._activities.supervisor.watch())
+            in_background(resources.release_unused())
+            resources.shared = await enter_lifespan(cleanup)
             if self.schedules:
                 changes = await resilient(sync, name="sync_schedules")(client, self.schedules)
                 log.info("schedules.synced", **Counter[str](changes.values()))
             for schedule in self.schedules:
                 if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
                     in_background(keep_armed(client, schedule))
-            backend = cleanup.enter_context(closing(Backend(client, self._task_queue, CONNECTIONS)))
-            if backend.has_table:
-                in_background(Relay(backend).run())
+            if settings.current().postgres.url is not None:
+                table = cleanup.enter_context(closing(JobTable(client.namespace, CONNECTIONS)))
+                in_background(Relay(Starter(client, self._task_queue), table).run())
             yield
 
 
@@ -126,6 +149,28 @@ def our_workflows(
     names: Iterable[str], versioning: VersioningBehavior = VersioningBehavior.UNSPECIFIED
 ) -> list[type]:
     return [*workflows_for(names, versioning), *map_workflows(versioning)]
+
+
+def _slots(config: WorkerConfig) -> dict[str, int]:
+    """By kind. With a tuner, their number is not known."""
+    if config.get("tuner"):
+        return {}
+    slots = config.get("max_concurrent_activities") or DEFAULT_SLOTS
+    threads = getattr(config.get("activity_executor"), "_max_workers", slots)
+    local = config.get("max_concurrent_local_activities") or DEFAULT_SLOTS
+    return {"task": slots, "thread": min(slots, threads), "local": local}
+
+
+@cache
+def _detach_forks_from_signals() -> None:
+    """A forked child shares the event loop's signal pipe, so its SIGTERM would stop the worker."""
+
+    def in_child() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    os.register_at_fork(after_in_child=in_child)
 
 
 def _versioning(config: WorkerConfig) -> VersioningBehavior:

@@ -39,7 +39,7 @@ async def test_waiters_leave_room_for_other_jobs(jobs, working):
             assert await (await jobs.run(wait, 2)).result(timeout=15) == 2
 
             async def told():
-                return "waiting for its turn" in [(await h.status()).problem for h in handles]
+                return "waiting for its lock" in [(await h.status()).problem for h in handles]
 
             await eventually(told)
         assert await asyncio.gather(*(handle.result() for handle in handles)) == [1] * 8

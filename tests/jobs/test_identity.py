@@ -58,7 +58,8 @@ async def test_an_equal_input_commits_once_after_temporal_has_forgotten_it(
     for order in orders:
         async with working(charge := release(type(order))):
             submission = replace(Submission.of(charge, order, None, None), lineage=lineage)
-            await (await jobs._run(submission)).result()
+            await jobs._backend.start(submission)
+            await jobs.handle(submission.id).result()
     assert rows() == [7, 8]
 
 

@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from resilience import AsyncDatabase, ResiliencePlugin, Transient, configure, resilient
-from resilience.attempts.admission import rooms
+from resilience.temporal.activity_host import current_state
 from tests.calling import Calling
 from tests.waiting import eventually
 
@@ -58,7 +58,7 @@ async def attempts(handle):
 
 
 def seated(worker):
-    return sum(len(room.seated) for room in rooms[worker.task_queue].values())
+    return sum(map(len, current_state().admission._waiting.values()))
 
 
 @pytest.mark.parametrize("plugin", [False, True])

@@ -98,14 +98,14 @@ async def test_a_users_workflow_can_be_scheduled(jobs, working, client, queue, t
 
 
 async def state_of(jobs, state):
-    return [s for s in await overview(jobs._backend, None) if s.state == state]
+    return [s for s in await overview(jobs, None) if s.state == state]
 
 
 async def last_run(jobs):
     return next(
         (
             s
-            for s in await overview(jobs._backend, None)
+            for s in await overview(jobs, None)
             if s.last_outcome not in (None, "QUEUED", "RUNNING")
         ),
         None,

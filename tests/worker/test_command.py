@@ -87,7 +87,7 @@ async def test_sigterm_lets_running_work_finish_within_the_grace(served, client,
         ({"workflows.py": APP, "activities.py": APP}, "are both named"),
         (
             {"workflows.py": APP, "settings.toml": "[temporal]\nnamespace = 'x'"},
-            "turned the worker",
+            "refused the connection",
         ),
     ],
 )

@@ -5,11 +5,15 @@ from resilience import job
 
 
 class Deposit(BaseModel):
+    """The job's input."""
+
     account: str
     cents: PositiveInt
 
 
 class Balance(BaseModel):
+    """The job's result."""
+
     account: str
     cents: int
 

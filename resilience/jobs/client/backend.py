@@ -3,14 +3,10 @@
 import asyncio
 import time
 from dataclasses import replace
-from datetime import timedelta
 from functools import cached_property
-from typing import Any
 
-from temporalio.client import Client, StartWorkflowInput
-from temporalio.common import WorkflowIDReusePolicy
-from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.client import Client
+from temporalio.service import RPCError
 
 from resilience import settings
 from resilience._internal.codec import codec_for
@@ -28,18 +24,17 @@ from resilience.jobs.outbox.table import (
     status_of,
 )
 from resilience.jobs.request import Submission, Target, checked_id, on_another_queue
+from resilience.jobs.starter import Starter
 from resilience.jobs.status import JobState, JobStatus
 from resilience.policy.faults import is_transient
-from resilience.postgres.raw import AnyConnection
-from resilience.telemetry import tracing
-from resilience.temporal.connection import connect_options, runtime
-from resilience.temporal.starting import may_start_eagerly, rehearse, with_headers
+from resilience.postgres.psycopg_internals import AnyConnection
+from resilience.temporal.connection import is_not_found
 
 READ_TIMEOUT = 3.0
 """The SDK would keep trying an absent server for longer, while the table may have the answer."""
 
 
-class Backend:
+class Backend(Starter):
     """One task queue's jobs. `pool_size` limits the connections to the table."""
 
     def __init__(
@@ -48,23 +43,9 @@ class Backend:
         task_queue: str | None = None,
         pool_size: int | None = None,
     ) -> None:
-        self._client = self._users_client = client
-        self._options = {} if client else connect_options()
+        super().__init__(client, task_queue)
         self._pool_size = pool_size
-        self.namespace: str = client.namespace if client else self._options["namespace"]
-        self.task_queue = task_queue or settings.current().temporal.task_queue
         self.has_table = settings.current().postgres.url is not None
-
-    async def temporal(self) -> Client:
-        """Connects at the first call, so that `enqueue` works with Temporal down."""
-        if self._client is None:
-            self._client = await Client.connect(
-                **self._options,
-                interceptors=tracing.with_temporal_tracing(),
-                runtime=runtime(),
-                lazy=True,
-            )
-        return self._client
 
     @cached_property
     def table(self) -> JobTable:
@@ -73,42 +54,6 @@ class Backend:
     def close(self) -> None:
         if table := vars(self).pop("table", None):
             table.close()
-
-    async def start(self, job: Submission, *, eagerly: bool = True) -> None:
-        client, options = await self.temporal(), self._start_options(job)
-        eager = eagerly and not job.delay and may_start_eagerly(client, options["task_queue"])
-        try:
-            await with_headers(client, job.headers).start_workflow(
-                job.target.name, **options, request_eager_start=eager
-            )
-        except WorkflowAlreadyStartedError:
-            first = await history.started_with(client, job.id)
-        else:
-            return
-        job.check_same_as(first.name, first.input)
-        await self.check_same_queue(job, first.task_queue)
-
-    async def check_same_queue(self, job: Submission, task_queue: str) -> None:
-        """Raise unless `job` would start on `task_queue`, where an interceptor may send it."""
-        if task_queue != (job.task_queue or self.task_queue):
-            routed = await self._rehearse(job)
-            if routed is None or routed.task_queue != task_queue:
-                raise on_another_queue(job.id, task_queue)
-
-    def _start_options(self, job: Submission) -> dict[str, Any]:
-        return {
-            "args": [] if job.input is None else [messages.raw(job.input)],
-            "id": job.id,
-            "task_queue": job.task_queue or self.task_queue,
-            "id_reuse_policy": WorkflowIDReusePolicy.REJECT_DUPLICATE,
-            "start_delay": timedelta(seconds=job.delay) if job.delay else None,
-            "memo": {messages.LINEAGE_MEMO: messages.raw(job.lineage)} if job.lineage else None,
-        }
-
-    async def _rehearse(self, job: Submission) -> StartWorkflowInput | None:
-        if self._users_client is None:
-            return None
-        return await rehearse(self._users_client, job.target.name, **self._start_options(job))
 
     async def enqueue(self, job: Submission, connection: AnyConnection | None = None) -> JobStatus:
         """With a sync connection and no client of the user's, it never suspends."""
@@ -120,7 +65,7 @@ class Backend:
 
         if connection is not None:
             await self.table.prepare(connection)
-        start = await self._rehearse(job)
+        start = await self.rehearse(job)
         columns = {
             "name": job.target.name,
             "input": job.input,
@@ -190,35 +135,15 @@ class Backend:
         try:
             if await self.cancel_started(checked_id(id)):
                 return
-            away = None
+            unreachable = None
         except (RPCError, RuntimeError) as error:
-            away = error
+            unreachable = error
         if self.has_table and await self.table.query("cancel", id=id):
             return
-        if away:
-            raise away
+        if unreachable:
+            raise unreachable
         if not (await self.record(id)).status.state.is_final:
             await self.cancel_started(id)  # it left the outbox in between
-
-    async def cancel_started(self, id: str) -> bool:
-        """False if Temporal has no such job."""
-        client = await self.temporal()
-        handle = client.get_workflow_handle(id)
-        try:
-            await handle.cancel()
-            described = await handle.describe()
-            # No worker will come to act on the request, and nothing has run that needs undoing.
-            stall = await history.stall_of(client, handle, described)
-            unknown = (
-                stall is not None and stall.type == "UnknownJob" and described.history_length < 9
-            )
-            if unknown:
-                await handle.terminate(reason="cancelled before it began")
-        except RPCError as error:
-            if not is_not_found(error):
-                raise
-            return False
-        return True
 
     async def successor(self, id: str) -> Submission:
         """The job that retries this one. Its id follows from ours, so asking twice starts one."""
@@ -278,13 +203,5 @@ def successor_of(id: str, lineage: Lineage) -> tuple[str, Lineage]:
         raise JobConflict(
             f"the job {id} began over {format_duration(kept)} ago, and its receipts may be gone"
         )
-    lineage = replace(lineage, retries=lineage.retries + 1, attempt=1)
+    lineage = replace(lineage, retries=lineage.retries + 1, attempt=1, elapsed=0, crashes=0)
     return f"{lineage.root[:240]}-retry-{lineage.retries}", lineage
-
-
-def is_not_found(error: BaseException) -> bool:
-    if not isinstance(error, RPCError):
-        return False
-    if error.status == RPCStatusCode.INVALID_ARGUMENT:  # no workflow can have such an id
-        return "WorkflowId length exceeds limit" in str(error)
-    return error.status == RPCStatusCode.NOT_FOUND and not str(error).startswith("Namespace")

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
 from psycopg import AsyncConnection
@@ -17,10 +18,10 @@ from resilience.jobs.client.backend import Backend, check_retryable
 from resilience.jobs.client.listing import listed
 from resilience.jobs.client.map_handle import MapHandle, retry_map
 from resilience.jobs.client.results import Outcomes
-from resilience.jobs.map.protocol import MAP, Item
+from resilience.jobs.map.protocol import MAP
 from resilience.jobs.map.uploading import SHARD_SUFFIX, numbered, start_map
-from resilience.jobs.persistence import with_retries
 from resilience.jobs.request import NO_INPUT, Submission, Target, checked_id, new_id, startable_id
+from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
 
 T = TypeVar("T")
@@ -32,9 +33,10 @@ PARALLELISM = 16
 
 
 class Jobs:
-    """Every call is safe to repeat, and rides out a restart of the servers under the policy."""
+    """The client for jobs. Every call is safe to repeat, and is retried under the policy."""
 
     def __init__(self, backend: Backend) -> None:
+        self.task_queue = backend.task_queue
         self._backend = backend
         self._outcomes = Outcomes(backend)
 
@@ -43,7 +45,12 @@ class Jobs:
         """Connections open when first needed. With a worker's own `client`, jobs start eagerly."""
         return cls(Backend(client, task_queue))
 
+    async def temporal_client(self) -> Client:
+        """The client that the calls go through, for what only Temporal's own API does."""
+        return await self._backend.temporal()
+
     async def close(self) -> None:
+        """Close the connections to the jobs table."""
         self._backend.close()
 
     async def __aenter__(self) -> Self:
@@ -54,7 +61,12 @@ class Jobs:
 
     @overload
     async def run(
-        self, job: str | type, input: Any = ..., *, id: str | None = None, delay: Delay = None
+        self,
+        job: str | type | Target,
+        input: Any = ...,
+        *,
+        id: str | None = None,
+        delay: Delay = None,
     ) -> "JobHandle[Any]": ...
     @overload
     async def run(
@@ -71,9 +83,7 @@ class Jobs:
 
         An id starts one job. With the same input you get that job again; with another, `JobConflict`.
         """
-        return await self._run(Submission.of(job, input, id, delay))
-
-    async def _run(self, submission: Submission) -> "JobHandle[Any]":
+        submission = Submission.of(job, input, id, delay)
         await with_retries("run", lambda: self._backend.start(submission))
         return JobHandle(self, submission.id, submission.target)
 
@@ -88,20 +98,11 @@ class Jobs:
         """Run a job for each of many small items, each with its own retries and outcome.
 
         It returns once every item is stored in Temporal; if `items` raises, none runs.
-        `parallelism` is how many shards of up to 500 items run at once, over all workers.
+        `parallelism` is how many shards of up to 250 items run at once, over all workers.
         """
         target = Target.of(job)
-        return await self._map(target, numbered(target, items), id, parallelism)
-
-    async def _map(
-        self,
-        target: Target,
-        items: AsyncIterable[Item],
-        id: str | None,
-        parallelism: int = PARALLELISM,
-    ) -> MapHandle[Any]:
         id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)
-        await start_map(self._backend, target, id, items, parallelism)
+        await start_map(self._backend, target, id, numbered(target, items), parallelism)
         return MapHandle(self, id, target)
 
     def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
@@ -141,9 +142,13 @@ class Jobs:
             "resume", lambda: self._backend.resume(id, bookmark, offer, is_repeat=next(tries) > 0)
         )
 
-    async def status(self, id: str) -> JobStatus:
-        """Where a job is. Raises `SetupError` if it has ended, and this client can't decode how."""
-        return (await with_retries("status", lambda: self._backend.record(id))).readable_status()
+    async def status(self, id: str, *, retry: bool = True) -> JobStatus:
+        """Where a job is. Raises `SetupError` if it has ended, and this client can't decode how.
+
+        A caller that polls can pass `retry=False`, so that an outage does not fill its log.
+        """
+        read = partial(self._backend.record, id)
+        return (await (with_retries("status", read) if retry else read())).readable_status()
 
     async def cancel(self, id: str) -> None:
         """Ask a job to stop. One that has ended, or ends first, is left as it is."""
@@ -164,7 +169,7 @@ class Jobs:
         state: JobState | str | None = None,
         limit: int | None = 100,
     ) -> AsyncIterator[JobStatus]:
-        """This task queue's jobs, newest first, with no results or details."""
+        """This task queue's jobs, newest first, with errors but no results or details."""
         return listed(self._backend, name, JobState(state.upper()) if state else None, limit)
 
     def handle(self, id: str, job: Any = None) -> "JobHandle[Any]":
@@ -173,6 +178,8 @@ class Jobs:
 
 
 class JobHandle(Generic[T]):
+    """A job that has been started. Its methods are those of `Jobs`, for this job's id."""
+
     def __init__(
         self, jobs: Jobs, id: str, target: Target | None, *, enqueued: bool = False
     ) -> None:

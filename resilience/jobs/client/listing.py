@@ -2,8 +2,13 @@
 
 import json
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 
+from temporalio.common import RawValue
+from temporalio.service import RPCError
+
+from resilience.errors import UnreadablePayload
 from resilience.jobs import history
 from resilience.jobs.client.backend import Backend
 from resilience.jobs.map.protocol import SHARD
@@ -74,6 +79,7 @@ async def _from_temporal(
     backend: Backend, name: str | None, states: list[JobState], size: int
 ) -> AsyncIterator[JobStatus]:
     wanted = {JobState.RUNNING if state is JobState.QUEUED else state for state in states}
+    wanted |= {JobState.FAILED} if JobState.CANCELLED in wanted else set()  # see `NEVER_BEGAN`
     if not (
         theirs := [json.dumps(word) for word, ours in history.STATES.items() if ours in wanted]
     ):
@@ -82,8 +88,15 @@ async def _from_temporal(
         f"TaskQueue = {_quoted(backend.task_queue)} AND ExecutionStatus IN ({', '.join(theirs)})"
     )
     query += f" AND WorkflowType = {_quoted(name)}" if name else ""
-    async for execution in (await backend.temporal()).list_workflows(query, page_size=size):
+    client = await backend.temporal()
+    async for execution in client.list_workflows(query, page_size=size):
         status = history.summary(execution)
+        if status.state is JobState.FAILED and status.name != SHARD:
+            handle = client.get_workflow_handle(
+                status.id, run_id=execution.run_id, result_type=RawValue
+            )
+            with suppress(UnreadablePayload, RPCError):
+                status, _ = await history.with_outcome(handle, status)
         if status.state in states and status.name != SHARD:
             yield status
 

@@ -14,8 +14,8 @@ from resilience.jobs.client.backend import Backend, successor_of
 from resilience.jobs.map.protocol import Manifest
 from resilience.jobs.map.shards import reports, unfinished
 from resilience.jobs.map.uploading import manifest_of, start_map
-from resilience.jobs.persistence import with_retries
 from resilience.jobs.request import Target
+from resilience.jobs.starter import with_retries
 from resilience.jobs.status import Failure, MapProgress
 from resilience.temporal.starting import with_headers
 
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Outcome(Generic[T]):
+    """How one item of a map ended: with a `result`, or with an `error`."""
+
     index: int
     """The item's place in what was given to `map`."""
     result: T | None = None
@@ -34,25 +36,16 @@ class Outcome(Generic[T]):
 
 
 class MapHandle(Generic[T]):
+    """A map that has been started."""
+
     def __init__(self, jobs: "Jobs", id: str, target: Target | None) -> None:
         self.id = id
         self._jobs = jobs
         self._target = target
 
     async def progress(self) -> MapProgress:
-        """It lags by a second or so while the map runs."""
-
-        async def read() -> RawValue | None:
-            described = await (await backend.temporal()).get_workflow_handle(self.id).describe()
-            return await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue)
-
-        backend = self._jobs._backend
-        packed = await with_retries("status", read)
-        return (
-            history.read_progress(packed)
-            if packed
-            else MapProgress((await _manifest(backend, self.id)).total)
-        )
+        """How many items have ended. It lags by a second or so while the map runs."""
+        return await _progress(self._jobs._backend, self.id)
 
     async def wait(self, timeout: DurationLike | None = None) -> MapProgress:
         """Until every item has its outcome, or the map is cancelled. Failed items raise nothing."""
@@ -74,12 +67,23 @@ class MapHandle(Generic[T]):
                 yield Outcome(index, error=failure)
 
     def results(self) -> AsyncIterator[Outcome[T]]:
+        """The outcomes of the items that succeeded."""
         return (outcome async for outcome in self.outcomes() if outcome.error is None)
 
-    def failures(self) -> AsyncIterator[Outcome[T]]:
-        return (outcome async for outcome in self.outcomes() if outcome.error is not None)
+    async def failures(self) -> AsyncIterator[Outcome[T]]:
+        """The outcomes of the items that failed, even if Temporal has forgotten the others'."""
+        count = 0
+        try:
+            async for outcome in self.outcomes():
+                if outcome.error is not None:
+                    count += 1
+                    yield outcome
+        except JobNotFound:
+            if count < (await self.progress()).failed:
+                raise
 
     async def cancel(self) -> None:
+        """Stop the running items, and begin no more."""
         await self._jobs.cancel(self.id)
 
     async def retry(self) -> "MapHandle[T]":
@@ -93,9 +97,23 @@ async def retry_map(backend: Backend, id: str) -> str:
     client = await backend.temporal()
     first = await history.started_with(client, id)
     its_own = Backend(with_headers(client, first.headers), first.task_queue)
-    items = unfinished(client, manifest)
+    progress = await _progress(backend, id)
+    items = unfinished(client, manifest, progress.total - progress.succeeded)
     await start_map(its_own, Target.of(manifest.job), next_id, items, manifest.parallelism, lineage)
     return next_id
+
+
+async def _progress(backend: Backend, id: str) -> MapProgress:
+    async def read() -> RawValue | None:
+        described = await (await backend.temporal()).get_workflow_handle(id).describe()
+        return await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue)
+
+    packed = await with_retries("status", read)
+    return (
+        history.read_progress(packed)
+        if packed
+        else MapProgress((await _manifest(backend, id)).total)
+    )
 
 
 async def _manifest(backend: Backend, id: str) -> Manifest:

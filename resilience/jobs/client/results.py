@@ -4,14 +4,14 @@ import asyncio
 
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
-from temporalio.exceptions import CancelledError, TerminatedError
 from temporalio.service import RPCError
 
 from resilience.errors import JobCancelled, JobConflict, JobFailed, JobStalled, UnreadablePayload
 from resilience.jobs import history
-from resilience.jobs.client.backend import Backend, is_not_found
+from resilience.jobs.client.backend import Backend
 from resilience.jobs.status import JobState
 from resilience.policy.faults import is_transient
+from resilience.temporal.connection import is_not_found
 
 FIRST_LOOK = 1.0
 LATER_LOOKS = 20.0
@@ -20,6 +20,8 @@ ARCHIVE_LAG = 35
 
 
 class Outcomes:
+    """Waits for the results of one client's jobs."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._working: set[str] = set()
@@ -57,7 +59,7 @@ class Outcomes:
         except WorkflowFailureError as error:
             cause = history.real_cause(error)
             failure = history.failure_of(cause)
-            if isinstance(cause, CancelledError | TerminatedError):
+            if history.is_cancelled(cause):
                 raise _cancelled(id) from None
             raise JobFailed(id, failure.type, failure.message) from cause
         except UnreadablePayload:

@@ -108,8 +108,8 @@ class SyncJobs:
     def resume(self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
         self._call(lambda jobs: jobs.resume(id, bookmark, payload, delay=delay))
 
-    def status(self, id: str) -> JobStatus:
-        return self._call(lambda jobs: jobs.status(id))
+    def status(self, id: str, *, retry: bool = True) -> JobStatus:
+        return self._call(lambda jobs: jobs.status(id, retry=retry))
 
     def cancel(self, id: str) -> None:
         self._call(lambda jobs: jobs.cancel(id))
@@ -170,6 +170,8 @@ def _serve(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
 
 
 class SyncJobHandle(Generic[T]):
+    """`JobHandle` for sync code."""
+
     def __init__(self, jobs: SyncJobs, handle: JobHandle[T]) -> None:
         self.id = handle.id
         self._jobs = jobs
@@ -192,6 +194,8 @@ class SyncJobHandle(Generic[T]):
 
 
 class SyncMapHandle(Generic[T]):
+    """`MapHandle` for sync code."""
+
     def __init__(self, jobs: SyncJobs, handle: MapHandle[T]) -> None:
         self.id = handle.id
         self._jobs = jobs

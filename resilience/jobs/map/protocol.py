@@ -1,4 +1,4 @@
-"""What a map stores in Temporal. As in `wire`, fields are only ever added."""
+"""What a map stores in Temporal. As in `messages`, fields are only ever added."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,13 @@ START_SHARDS = "resilience.wake"
 CANCEL_SHARDS = "resilience.dismiss"
 START_SHARD = "resilience.go"
 REPORT = "resilience.report"
-SHARD_PROGRESS = "resilience.progress"
+SHARD_PROGRESS = "resilience.tally"
 STATE_MEMO = "resilience.map"
 
-MAX_ITEMS = 500
-"""In a shard. With `MAX_RESULT`, this keeps its history within Temporal's 50 MB."""
+MAX_SHARDS_PER_PLACE = 4
+"""Shards that have only slow items left may run up to this many times the parallelism."""
+MAX_ITEMS = 250
+"""In a shard. Its history stays within Temporal's 50 MB even if escaping doubles every result."""
 MAX_RESULT = 2**16
 _REFUSED = '{"resilience.refused":'
 
@@ -28,6 +30,8 @@ Item = tuple[int, str]
 
 @dataclass(frozen=True)
 class Manifest:
+    """The input of a map's workflow."""
+
     job: str
     lineage: Lineage
     prefix: str
@@ -40,6 +44,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class StartShard:
+    """The signal that tells a stored shard to run."""
+
     map_id: str
     number: int
     job: str
@@ -48,6 +54,8 @@ class StartShard:
 
 @dataclass(frozen=True)
 class Batch:
+    """The request for a shard's activity."""
+
     go: StartShard
     done: list[int] = field(default_factory=list)
     one_by_one: bool = False
@@ -55,6 +63,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Report:
+    """What a shard's activity tells its workflow."""
+
     results: dict[int, str] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     all_begun: bool = False
@@ -78,6 +88,8 @@ class ShardProgress:
 
 @dataclass
 class MapState:
+    """What a map's workflow keeps when it continues as new."""
+
     woken: int = 0
     succeeded: int = 0
     failed: int = 0
@@ -87,7 +99,7 @@ class MapState:
 
 @dataclass(frozen=True)
 class Shards:
-    """Some of a map's shards, to start_shards or to cancel_shards."""
+    """Some of a map's shards, to start or to cancel."""
 
     map_id: str
     manifest: Manifest

@@ -1,4 +1,4 @@
-"""Waking, dismissing and reading a map's shards."""
+"""Starting, cancelling and reading a map's shards."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -13,11 +13,11 @@ from temporalio.service import RPCError
 from resilience._internal.codec import codec_for
 from resilience.errors import JobNotFound
 from resilience.jobs import history, messages
-from resilience.jobs.client.backend import is_not_found
 from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Item, Manifest, Report, ShardProgress, Shards, StartShard
-from resilience.jobs.workflows.map import MAX_SHARDS_PER_PLACE
 from resilience.policy.faults import is_transient
+from resilience.temporal.connection import is_not_found
+from resilience.temporal.converter import converter_for
 
 SHARD_START_DELAY = 90 * 86400.0
 """A workflow whose start is put off costs no worker any memory. This also limits a map's length."""
@@ -29,7 +29,7 @@ def shard_id(prefix: str, number: int) -> str:
 
 @activity.defn(name=protocol.START_SHARDS)
 async def start_shards(packed: RawValue) -> RawValue:
-    """Returns the progresses of any that have ended. Only signal-with-start cuts a delay short."""
+    """Returns the progress of each that has ended. Only signal-with-start cuts a delay short."""
     shards = messages.unpack(Shards, packed)
     manifest = shards.manifest
 
@@ -57,7 +57,7 @@ async def start_shards(packed: RawValue) -> RawValue:
 
 @activity.defn(name=protocol.CANCEL_SHARDS)
 async def cancel_shards(packed: RawValue) -> RawValue:
-    """Returns the progresses of those that were woken, and have ended."""
+    """Returns the progress of each that was started, and has ended."""
     shards = messages.unpack(Shards, packed)
     prefix = shards.manifest.prefix
     ended = await stop(activity.client(), prefix, shards.numbers, gently=shards.woken)
@@ -65,7 +65,7 @@ async def cancel_shards(packed: RawValue) -> RawValue:
 
 
 async def _progress_of(prefix: str, numbers: list[int]) -> RawValue:
-    """From their histories: a shard's own word may have come while the map could not hear it."""
+    """Read from their histories, since the map may have missed a shard's signal."""
     progresses = []
     for number in numbers:
         succeeded = failed = 0
@@ -77,7 +77,7 @@ async def _progress_of(prefix: str, numbers: list[int]) -> RawValue:
 
 
 async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:
-    """One that is asleep has nothing to clean up, and is terminated without troubling a worker."""
+    """One that has not started has nothing to clean up, and is terminated without troubling a worker."""
     ended = []
     for number in numbers:
         handle = client.get_workflow_handle(shard_id(prefix, number))
@@ -123,7 +123,7 @@ async def filled_inputs(client: Client, id: str) -> dict[int, str]:
 
 async def _stored_reports(client: Client, id: str, *, follow: bool) -> AsyncIterator[Report]:
     """A report is in a signal, in a batch's result or in the shard's own."""
-    shards, batches = history.converter_for(client, id), {}
+    shards, batches = converter_for(client, id), {}
     async for event in client.get_workflow_handle(id).fetch_history_events(wait_new_event=follow):
         signal = event.workflow_execution_signaled_event_attributes
         completed = event.activity_task_completed_event_attributes
@@ -135,30 +135,39 @@ async def _stored_reports(client: Client, id: str, *, follow: bool) -> AsyncIter
             batches[event.event_id] = history.activity_of(protocol.SHARD, event)
         elif batch := batches.get(completed.scheduled_event_id):  # not an interceptor's activity
             converter, payloads = (
-                history.converter_for(client, id, batch),
+                converter_for(client, id, batch),
                 completed.result.payloads,
             )
         elif signal.signal_name == protocol.REPORT:
             payloads = signal.input.payloads
+        elif signal.signal_name == messages.DETACHED:
+            payloads = signal.input.payloads
+            del payloads[0]  # what is left is the batch's result, if it has one
         for text in await history.texts(converter, payloads):
             yield codec_for(Report).decode(text)
 
 
 async def reports(client: Client, manifest: Manifest) -> AsyncIterator[Report]:
-    """As they come, from every shard that can be running, until the last has ended."""
-    numbers = iter(range(manifest.shards))
+    """As they come, from every shard that can be running, until the last has ended.
+
+    If Temporal has forgotten a shard, `JobNotFound` is raised after all the others' reports.
+    """
+    numbers, expired = iter(range(manifest.shards)), []
     queue = asyncio.Queue[Report | Exception | None](8)
 
     async def follow() -> None:
         try:
             for number in numbers:
-                async for report in reports_of(client, shard_id(manifest.prefix, number)):
-                    await queue.put(report)
+                try:
+                    async for report in reports_of(client, shard_id(manifest.prefix, number)):
+                        await queue.put(report)
+                except JobNotFound as error:
+                    expired.append(error)
             await queue.put(None)
         except Exception as error:
             await queue.put(error)
 
-    at_once = min(MAX_SHARDS_PER_PLACE * manifest.parallelism, manifest.shards)
+    at_once = min(protocol.MAX_SHARDS_PER_PLACE * manifest.parallelism, manifest.shards)
     followers = [asyncio.create_task(follow()) for _ in range(at_once)]
     try:
         while at_once:
@@ -171,14 +180,26 @@ async def reports(client: Client, manifest: Manifest) -> AsyncIterator[Report]:
     finally:
         for follower in followers:
             follower.cancel()
+    if expired:
+        raise expired[0]
 
 
-async def unfinished(client: Client, manifest: Manifest) -> AsyncIterator[Item]:
-    """The items of an ended map that did not succeed."""
+async def unfinished(client: Client, manifest: Manifest, count: int) -> AsyncIterator[Item]:
+    """The `count` items of an ended map that did not succeed. Other items' shards may have expired."""
+    expired = None
     for number in range(manifest.shards):
         id = shard_id(manifest.prefix, number)
-        succeeded = {index async for report in reports_of(client, id) for index in report.results}
+        try:
+            succeeded = {
+                index async for report in reports_of(client, id) for index in report.results
+            }
+        except JobNotFound as error:
+            expired = error
+            continue
         items = (await history.started_with(client, id)).input
         for item in protocol.split(items or "[]"):
             if item[0] not in succeeded:
+                count -= 1
                 yield item
+    if expired and count > 0:
+        raise expired

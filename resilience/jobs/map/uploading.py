@@ -13,13 +13,13 @@ from temporalio.service import RPCError
 from resilience._internal.codec import codec_for
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history, messages
-from resilience.jobs.client.backend import Backend, is_not_found
 from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Item, Manifest
 from resilience.jobs.map.shards import SHARD_START_DELAY, shard_id, stop
 from resilience.jobs.messages import Lineage
-from resilience.jobs.persistence import with_retries
-from resilience.jobs.request import Submission, Target
+from resilience.jobs.request import RawJson, Submission, Target
+from resilience.jobs.starter import Starter, with_retries
+from resilience.temporal.connection import is_not_found
 
 MIN_ITEMS = 8
 MAX_SHARD = 500_000
@@ -46,8 +46,11 @@ async def numbered(
 
     refuse_scalars(items)
     index = 0
-    async for item in items if isinstance(items, AsyncIterable) else each(items):
-        yield index, encode(item)
+    async for item in items if isinstance(items, AsyncIterable) else _each(items):
+        if isinstance(item, RawJson):
+            yield index if item.index is None else item.index, item.text
+        else:
+            yield index, encode(item)
         index += 1
 
 
@@ -56,13 +59,13 @@ def refuse_scalars(items: object) -> None:
         raise TypeError(f"items should be a list or an iterator, not a {type(items).__name__}")
 
 
-async def each(items: Iterable[Any]) -> AsyncIterator[Any]:
+async def _each(items: Iterable[Any]) -> AsyncIterator[Any]:
     for item in items:
         yield item
 
 
 async def start_map(
-    backend: Backend,
+    starter: Starter,
     target: Target,
     id: str,
     items: AsyncIterable[Item],
@@ -71,7 +74,7 @@ async def start_map(
 ) -> None:
     if not 1 <= parallelism <= 200:
         raise InvalidInput("parallelism should be from 1 to 200")
-    existing = await with_retries("run", lambda: manifest_of(backend, id))
+    existing = await with_retries("run", lambda: manifest_of(starter, id))
     prefix, digest, count, total = f"{id}/{uuid.uuid4().hex[:8]}", blake2b(digest_size=16), 0, 0
     uploads: list[asyncio.Task[None]] = []
     values = _ValueDigest(target)
@@ -83,7 +86,7 @@ async def start_map(
                 stored = Submission(
                     Target.of(protocol.SHARD), shard_id(prefix, count), text, SHARD_START_DELAY
                 )
-                uploads.append(asyncio.create_task(_start(backend, stored)))
+                uploads.append(asyncio.create_task(_start(starter, stored)))
                 if len(uploads) >= AT_ONCE:
                     await uploads.pop(0)
             else:
@@ -92,18 +95,18 @@ async def start_map(
         await asyncio.gather(*uploads)
     except Exception:
         await asyncio.gather(*uploads, return_exceptions=True)
-        await _take_back(backend, prefix, 0 if existing else count)
+        await _take_back(starter, prefix, 0 if existing else count)
         raise
     lineage = lineage or Lineage(id, time.time())
     ours = Manifest(target.name, lineage, prefix, count, total, digest.hexdigest(), parallelism)
     submission = Submission(Target.of(protocol.MAP), id, messages.text(messages.pack(ours)))
     if existing is None:
         try:
-            return await _start(backend, submission)
+            return await _start(starter, submission)
         except JobConflict:  # somebody used the id while we stored our items
-            await values.add_stored(backend, ours)
-            await _take_back(backend, prefix, count)
-    return await with_retries("run", lambda: _check_same(backend, submission, ours, values))
+            await values.add_stored(starter, ours)
+            await _take_back(starter, prefix, count)
+    return await with_retries("run", lambda: _check_same(starter, submission, ours, values))
 
 
 class _ValueDigest:
@@ -117,34 +120,34 @@ class _ValueDigest:
         for index, text in items:
             self.hash.update(f"{index} {self.target.identity(text)}\n".encode())
 
-    async def add_stored(self, backend: Backend, manifest: Manifest) -> None:
+    async def add_stored(self, starter: Starter, manifest: Manifest) -> None:
         for number in range(manifest.shards):
             id = shard_id(manifest.prefix, number)
-            shard = await history.started_with(await backend.temporal(), id)
+            shard = await history.started_with(await starter.temporal(), id)
             self.add(protocol.split(shard.input or "[]"))
 
 
 async def _check_same(
-    backend: Backend, submission: Submission, ours: Manifest, values: _ValueDigest
+    starter: Starter, submission: Submission, ours: Manifest, values: _ValueDigest
 ) -> None:
     """Raise unless the map that already has our id is this one."""
     id = submission.id
-    start = await history.started_with(await backend.temporal(), id)
+    start = await history.started_with(await starter.temporal(), id)
     theirs = _manifest_in(start, id)
-    await backend.check_same_queue(submission, start.task_queue)
+    await starter.check_same_queue(submission, start.task_queue)
     if (theirs.job, theirs.total) == (ours.job, ours.total):
         if theirs.digest == ours.digest:
             return
         stored = _ValueDigest(values.target)
-        await stored.add_stored(backend, theirs)
+        await stored.add_stored(starter, theirs)
         if stored.hash.digest() == values.hash.digest():
             return
     raise JobConflict(f"the id {id} belongs to a map of another job or of other items")
 
 
-async def manifest_of(backend: Backend, id: str) -> Manifest | None:
+async def manifest_of(starter: Starter, id: str) -> Manifest | None:
     try:
-        return _manifest_in(await history.started_with(await backend.temporal(), id), id)
+        return _manifest_in(await history.started_with(await starter.temporal(), id), id)
     except RPCError as error:
         if not is_not_found(error):
             raise
@@ -177,10 +180,10 @@ async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
         yield shard
 
 
-async def _start(backend: Backend, submission: Submission) -> None:
-    await with_retries("run", lambda: backend.start(submission))
+async def _start(starter: Starter, submission: Submission) -> None:
+    await with_retries("run", lambda: starter.start(submission))
 
 
-async def _take_back(backend: Backend, prefix: str, count: int) -> None:
+async def _take_back(starter: Starter, prefix: str, count: int) -> None:
     with suppress(RPCError, RuntimeError):  # otherwise they end by themselves, having run nothing
-        await stop(await backend.temporal(), prefix, range(count), gently=False)
+        await stop(await starter.temporal(), prefix, range(count), gently=False)

@@ -7,32 +7,37 @@ not pass through a pooler.
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
+from time import monotonic
 
 from temporalio.service import RPCError, RPCStatusCode
 
 from resilience import settings
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history
-from resilience.jobs.client.backend import Backend, is_not_found
 from resilience.jobs.history import Record
-from resilience.jobs.outbox.table import Row, load_context
+from resilience.jobs.outbox.table import JobTable, Row, load_context
 from resilience.jobs.request import Submission, Target
+from resilience.jobs.starter import Starter
 from resilience.jobs.status import Failure, JobState
 from resilience.policy.faults import is_transient
 from resilience.telemetry import log, metrics, tracing
 from resilience.telemetry.redaction import Redacted
+from resilience.temporal.connection import is_not_found
 
 BATCH = 50
+MAX_BACKLOG = 100
+"""Of tasks that wait in Temporal for a worker."""
 CONNECTIONS = 2
 
 
 class Relay:
     """Serves one task queue: only that queue's workers have its codec and its interceptors."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._table = backend.table
-        self._task_queue = backend.task_queue
+    def __init__(self, starter: Starter, table: JobTable) -> None:
+        self._starter = starter
+        self._table = table
+        self._task_queue = starter.task_queue
+        self._has_more, self._started_at = False, 0.0
         self._failing: set[object] = set()
         self._retention = settings.current().jobs.retention
 
@@ -45,17 +50,27 @@ class Relay:
         )
 
     async def _start_some(self) -> bool:
-        rows = await self._table.query("claim_to_start", task_queue=self._task_queue, limit=BATCH)
+        limit = BATCH
+        if self._has_more and await self._is_backlogged():
+            # Rows wait in the table, or `run` would wait behind them. One at a time still goes.
+            limit = int(monotonic() - self._started_at > 1)
+            if not limit:
+                return False
+        rows = await self._table.query("claim_to_start", task_queue=self._task_queue, limit=limit)
+        self._has_more, self._started_at = len(rows) == limit, monotonic()
         outcomes = await asyncio.gather(*map(self._start, rows), return_exceptions=True)
         if started := [row["id"] for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
             await self._table.write("mark_started", ids=started)
         _raise_any(outcomes)
-        return len(rows) == BATCH
+        return self._has_more
+
+    async def _is_backlogged(self) -> bool:
+        return await history.backlog(await self._starter.temporal(), self._task_queue) > MAX_BACKLOG
 
     async def _start(self, row: Row) -> bool:
         id = row["id"]
         if row["cancel_requested"]:
-            found = await self._backend.cancel_started(id)
+            found = await self._starter.cancel_started(id)
             await self._record(id, JobState.QUEUED if found else JobState.CANCELLED)
             return False
         delay = max((row["due_at"] - row["now"]).total_seconds(), 0)
@@ -65,7 +80,7 @@ class Relay:
             job = Submission(target, id, row["input"], delay, row["lineage"], headers=headers)
             with tracing.continuing(trace):
                 # An eager start would run it on this worker's build, whichever is the current one.
-                await self._backend.start(job, eagerly=False)
+                await self._starter.start(job, eagerly=False)
         except JobConflict as conflict:
             log.error("outbox.conflict", job=row["name"], workflow_id=id)
             await self._record(id, JobState.FAILED, Failure("JobConflict", str(conflict)))
@@ -86,7 +101,7 @@ class Relay:
 
     async def _follow(self, row: Row) -> None:
         try:
-            record = await history.read(await self._backend.temporal(), row["id"], in_detail=False)
+            record = await history.read(await self._starter.temporal(), row["id"], in_detail=False)
         except RPCError as error:
             if not is_not_found(error):
                 raise
@@ -119,19 +134,19 @@ class Relay:
     async def _prune_some(self) -> bool:
         return len(await self._table.query("prune", retention=self._retention, limit=1000)) == 1000
 
-    async def _repeat(self, chore: Callable[[], Awaitable[bool]], every: float) -> None:
-        """`chore` says whether there is more to do. A run of failures is logged once."""
+    async def _repeat(self, step: Callable[[], Awaitable[bool]], every: float) -> None:
+        """`step` says whether there is more to do. A run of failures is logged once."""
         while True:
             try:
-                more = await chore()
-                self._failing.discard(chore)
+                more = await step()
+                self._failing.discard(step)
                 await asyncio.sleep(0 if more else every)
             except Exception as error:
                 if not self._failing:
                     report = log.warning if is_transient(error) else log.error
                     shown = Redacted.of(error)
                     report("outbox.delayed", error_type=shown.type, error=shown.message)
-                self._failing.add(chore)
+                self._failing.add(step)
                 await asyncio.sleep(0.5)
 
 

@@ -14,7 +14,7 @@ from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
 from resilience.jobs.status import Failure, JobState, JobStatus
 from resilience.postgres.lending import PooledConnection
-from resilience.postgres.raw import AnyConnection
+from resilience.postgres.psycopg_internals import AnyConnection
 from resilience.postgres.store import Store
 from resilience.telemetry import tracing
 from resilience.temporal.starting import Headers, dump_headers, load_headers

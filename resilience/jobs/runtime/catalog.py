@@ -13,14 +13,12 @@ from resilience._internal.credentials import Secret
 from resilience.errors import JobError, SetupError
 from resilience.jobs import messages
 from resilience.jobs.definition import NAME, Job
-from resilience.jobs.messages import Plan, Request, Step
+from resilience.jobs.messages import MAX_CRASHES, Plan, Request, Step
 from resilience.jobs.runtime.inputs import MAX_FILLED, with_generated_defaults
 from resilience.policy.values import suggest
 from resilience.postgres.connecting import configured_url
 from resilience.settings.schedule_tables import StepTable, UnitsTable, UnitTable, secret_source
 from resilience.settings.sources import dotenv_variable
-
-MAX_CRASHES = 3
 
 
 class UndeclaredSchedule(JobError):
@@ -35,9 +33,12 @@ class Scheduled:
     run: str
     parameters: Mapping[str, Any]
     is_superseded: Callable[[datetime, float], bool]
+    may_overlap: bool
 
 
 class Catalog:
+    """A worker's jobs, units and schedules, by name."""
+
     def __init__(self, jobs: Iterable[Job], units: UnitsTable) -> None:
         self.jobs: dict[str, Job] = {}
         for job in jobs:
@@ -56,7 +57,7 @@ class Catalog:
         return [*self.jobs, *self._units.named]
 
     def prepare(self) -> None:
-        """Meet at the worker's start what would otherwise fail a run."""
+        """Check at the worker's start what would otherwise fail a run."""
         for job in self.jobs.values():
             job.check()
             if job.uses_postgres:
@@ -92,22 +93,20 @@ class Catalog:
         )
         return replace(plan, inputs=inputs) if inputs else plan
 
+    def is_superseded(self, request: Request) -> bool:
+        """Whether a later firing of the schedule is due, and will do this one's work."""
+        lineage, schedule = request.lineage, self.schedule_of(request)
+        if not (schedule and lineage.scheduled_at) or lineage.retries or request.is_continued:
+            return False
+        return lineage.attempt == 1 and schedule.is_superseded(lineage.scheduled_at, lineage.began)
+
     def _plan(self, request: Request) -> Plan:
         lineage, name = request.lineage, request.name
-        if lineage.schedule:
-            schedule = self.schedules.get(lineage.schedule)
-            if schedule is None:
-                raise UndeclaredSchedule(
-                    f"no worker declares the schedule {lineage.schedule} any more, so nothing ran; "
-                    "`resilience schedules sync --prune` deletes it"
-                )
-            is_fresh = not lineage.retries and lineage.attempt == 1
-            if (
-                is_fresh
-                and lineage.scheduled_at
-                and schedule.is_superseded(lineage.scheduled_at, lineage.began)
-            ):
-                return Plan(superseded=True)
+        if lineage.schedule and lineage.schedule not in self.schedules:
+            raise UndeclaredSchedule(
+                f"no worker declares the schedule {lineage.schedule} any more, so nothing ran; "
+                "`resilience schedules sync --prune` deletes it"
+            )
         if name == messages.SCHEDULED_WORKFLOW:
             return Plan(workflow=self.schedules[lineage.schedule or ""].run)
         if name in self.jobs:

@@ -1,69 +1,157 @@
-"""One run of a job's body: under its lock, in its transaction, and within its timeout."""
+"""The stages of an attempt at a job or a map item, from reading its input to calling its function."""
 
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from psycopg import Error
 
+from resilience import settings
 from resilience._internal.durations import format_duration
 from resilience._internal.sync_bridge import interrupt, maybe_await, run_blocking
-from resilience.errors import Permanent
+from resilience.attempts.admission import FairQueue
+from resilience.attempts.attempt import Attempt, Outcome, Proceed, Stage, Succeeded
+from resilience.attempts.load import LoadLimiter, Meter
+from resilience.errors import LockTimeout, Permanent
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
+from resilience.jobs.runtime.inputs import read_input
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.lease import Lease
+from resilience.postgres.pool import PoolTimeout
 from resilience.postgres.store import Store
+from resilience.temporal.activity_host import WorkerState
 
 FLAG_GRACE = 1.0
-"""How long sync code has to heed the cancellation flag, and then to heed an exception."""
+"""How long sync code has to notice the cancellation flag, and then to notice an exception."""
 COMMIT_GRACE = 3.0
 """How long a cancellation waits for a commit that has begun."""
 CANCEL_AGAIN_AFTER = 5.0
 """How long async code has to clean up, or to ignore its cancellation, before it gets another."""
+MAX_LOCK_WAIT = 20.0
+"""How long an attempt waits for a lock that another process holds, before it is deferred."""
+LOCK, CONNECTION = "its lock", "a database connection"
+
+
+class Resources:
+    """The threads, connections and queues that one worker's jobs and map items share."""
+
+    def __init__(self, state: WorkerState) -> None:
+        self.state = state
+        self.threads = ThreadPoolExecutor(1024, "job")  # made as needed; admission is the limit
+        self.load = LoadLimiter()
+        self.shared: Any = None
+        self._store: Store | None = None
+        size = settings.current().postgres.pool_size
+        self._connections = {locks: FairQueue(size, CONNECTION) for locks in (False, True)}
+        self._keys: dict[object, FairQueue] = {}
+
+    @property
+    def store(self) -> Store:
+        self._store = self._store or Store()
+        return self._store
+
+    def queues_for(self, job: Job, key: object, places: Sequence[FairQueue]) -> list[FairQueue]:
+        """In this order, so that nothing scarce is held while waiting for something else."""
+        queues = [*places, self.load.queue_for(job.name)]
+        if job.lock:
+            queues.insert(0, self._keys.setdefault(key, FairQueue(1, LOCK, in_order=True)))
+        return [*queues, self._connections[bool(job.lock)]] if job.uses_postgres else queues
+
+    async def release_unused(self) -> None:
+        """Keep closing the connections and queues that no job needs, while the worker runs."""
+        while True:
+            await asyncio.sleep(1)
+            self._keys = {key: queue for key, queue in self._keys.items() if not queue.is_unused()}
+            if self._store:
+                self._store.pool.close_spare()
+
+    def close(self) -> None:
+        store, self._store = self._store, None
+        if store:
+            store.close()
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a host knows about one job or map item, and the stages need."""
+
+    job: Job
+    json: str | None
+    receipt_keys: Callable[[], list[str]]
+    max_result: int
+    group: str
+    """Admission is fair between groups: a job's name, or a map's id."""
+    since: float
+    in_unit: bool = False
+    places: Sequence[FairQueue] = ()
 
 
 class JobExecutor:
-    """Runs one attempt in a task or a thread of its own, and stops it when it has to end.
+    """One attempt. The body has a task or a thread of its own, so it can't swallow a timeout."""
 
-    So the body can't swallow a timeout or a cancellation: it is this object that gets them.
-    """
-
-    def __init__(
-        self, job: Job, value: object, context: JobContext, largest_result: int, threads: Executor
-    ) -> None:
-        self._job = job
-        self._value = value
-        self._context = context
-        self._largest_result = largest_result
-        self._threads = threads
-        self.began: float | None = None
-        """When the body began. Until then, the job was only waiting its turn."""
-        self.on_begin: Callable[[], object] = lambda: None
-        self._has_returned = False
+    def __init__(self, resources: Resources, work: Work, context: JobContext) -> None:
+        self._resources, self._work, self._context = resources, work, context
+        self._job = work.job
+        self._admission = resources.state.admission
+        self._meter = Meter(work.job.name)
+        self._arguments: list[object] = [context.parameters]
+        self._value: object = None
+        self._key: Any = None
+        self._db: Any = None
         self._lease: Lease | None = None
-        self._in_body: tuple[int, Any] | None = None
+        self._began: tuple[float, float] | None = None  # the time, and the loop's stalls until then
+        self._has_returned = False
+        self._thread: int | None = None  # while it is in the body
         self._mutex = threading.Lock()
 
-    async def run(self, store: Store | None, receipt: Sequence[str], patience: float) -> str:
-        """The result as JSON. `patience` is how long to wait for the lock."""
-        loop, timeout = asyncio.get_running_loop(), self._job.timeout
-        work = self._under_lock(store, receipt, patience)
-        running: asyncio.Future[str] = (
-            loop.create_task(work)
+    async def run(self, attempt: Attempt, once_admitted: Sequence[Stage] = ()) -> Outcome:
+        """A success holds the result as JSON."""
+        stages: list[Stage] = [self._read_input, self._admit, *once_admitted, self._enforce_timeout]
+        stages += [self._hold_lock] if self._job.lock else []
+        stages += [self._commit_once] if self._job.takes_db else []
+        attempt.arguments = self._arguments
+        return await self._resources.state.run(attempt, stages, partial(self._call, attempt))
+
+    async def _read_input(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        job, work = self._job, self._work
+        self._value = read_input(job, work.json, in_unit=work.in_unit)
+        self._arguments.append(self._value)
+        self._key = job.lock and job.lock.render(self._value)
+        return await proceed()
+
+    async def _admit(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        work = self._work
+        queues = self._resources.queues_for(work.job, self._key, work.places)
+        try:
+            return await self._admission.through(queues, work.group, work.since, attempt, proceed)
+        except (LockTimeout, PoolTimeout) as error:
+            if self._began:
+                raise
+            what = LOCK if isinstance(error, LockTimeout) else CONNECTION
+            return self._admission.defer(attempt, what)
+
+    async def _enforce_timeout(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        """For a sync job, the stages after this one run in its thread, and never suspend."""
+        loop, resources, timeout = asyncio.get_running_loop(), self._resources, self._job.timeout
+        rest: Any = proceed()
+        running: asyncio.Future[Outcome] = (
+            loop.create_task(rest)
             if self._job.is_async
-            else loop.run_in_executor(self._threads, copy_context().run, run_blocking, work)
+            else loop.run_in_executor(resources.threads, copy_context().run, run_blocking, rest)
         )
+        resources.load.start(self._meter)
         try:
             while not running.done():
-                spent = 0 if self.began is None or self._has_returned else monotonic() - self.began
-                if spent >= timeout:
+                if (spent := self._time_spent()) >= timeout:
                     raise TimeoutError(
                         f"the attempt ran past its timeout of {format_duration(timeout)}"
                     )
@@ -71,6 +159,8 @@ class JobExecutor:
         except (asyncio.CancelledError, TimeoutError):
             if not await self._stop(running):
                 raise
+        finally:
+            resources.load.stop(self._meter)
         try:
             return running.result()
         except asyncio.CancelledError:
@@ -78,34 +168,41 @@ class JobExecutor:
                 raise self._lease.error() from None
             raise
 
-    async def _under_lock(
-        self, store: Store | None, receipt: Sequence[str], patience: float
-    ) -> str:
-        job = self._job
-        if not (store and job.lock):
-            return await self._in_transaction(store, receipt)
-        key = job.lock.render(self._value)
-        async with store.lock(key, patience, False, True, is_async=job.is_async) as self._lease:
+    def _time_spent(self) -> float:
+        """Less the time for which other code blocked the loop, within the activity's own timeout."""
+        if self._began is None or self._has_returned:
+            return 0
+        began, stalled = self._began
+        by_others = self._resources.load.stalled - stalled - self._meter.read()
+        credit = min(max(by_others, 0), 0.2 * self._job.timeout + 20) if self._job.is_async else 0
+        return monotonic() - began - credit
+
+    async def _hold_lock(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        attempt.waiting_for = LOCK
+        wait = min(self._admission.time_to_wait(attempt), MAX_LOCK_WAIT)
+        lock = self._resources.store.lock(self._key, wait, False, True, is_async=self._job.is_async)
+        async with lock as self._lease:
+            self._admission.stop_waiting(attempt)
             self._lease.on_loss = self._context.cancellation.set
-            return await self._in_transaction(store, receipt)
+            return await proceed()
 
-    async def _in_transaction(self, store: Store | None, receipt: Sequence[str]) -> str:
-        job = self._job
-        if store and job.takes_db:
-            return await store.once_as_json(receipt, self._call, self._lease, is_async=job.is_async)
-        return await self._call(None)
+    async def _commit_once(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        async def in_transaction(db: Any) -> Any:
+            self._db = db
+            outcome = await proceed()
+            assert isinstance(outcome, Succeeded)  # past this stage, a failure must be raised
+            return outcome.value
 
-    async def _call(self, db: Any) -> str:
+        store, keys = self._resources.store, self._work.receipt_keys()
+        return Succeeded(
+            await store.once_as_json(keys, in_transaction, self._lease, is_async=self._job.is_async)
+        )
+
+    async def _call(self, attempt: Attempt) -> Outcome:
         job, context = self._job, self._context
-        arguments = {job.input_parameter: self._value} if job.input_parameter else {}
-        if job.takes_db:
-            arguments["db"] = db
-        if job.takes_context:
-            arguments["context"] = context
-        self.began = monotonic()
-        self.on_begin()
+        self._began = monotonic(), self._resources.load.stalled
         try:
-            result = await self._call_body(arguments)
+            result = await self._call_function()
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -122,20 +219,26 @@ class JobExecutor:
         if context.cancelled:  # a body that returned early has only done part of its work
             raise asyncio.CancelledError
         self._has_returned = True
-        return messages.encode(job.result.encode, result, "the result", self._largest_result)
+        encode, limit = job.result.encode, self._work.max_result
+        return Succeeded(messages.encode(encode, result, "the result", limit))
 
-    async def _call_body(self, arguments: dict[str, Any]) -> Any:
-        self._in_body = (threading.get_ident(), arguments.get("db"))
+    async def _call_function(self) -> Any:
+        job = self._job
+        arguments = {job.input_parameter: self._value} if job.input_parameter else {}
+        arguments |= {"db": self._db} if job.takes_db else {}
+        arguments |= {"context": self._context} if job.takes_context else {}
+        self._thread = threading.get_ident()
         try:
             if self._context.cancelled:
                 return None
-            result = self._job.function(**arguments)
-            return await maybe_await(result) if self._job.is_async else result
+            if job.is_async:
+                return await self._meter.wait_for(maybe_await(job.function(**arguments)))
+            return self._meter.call(partial(job.function, **arguments))
         finally:
             with self._mutex:
-                self._in_body = None
+                self._thread = None
 
-    async def _stop(self, running: "asyncio.Future[str]") -> bool:
+    async def _stop(self, running: "asyncio.Future[Outcome]") -> bool:
         """Stop the attempt, unless it is committing. Returns whether it succeeded after all."""
         running.add_done_callback(lambda future: future.cancelled() or future.exception())
         self._context.cancellation.set()
@@ -147,18 +250,17 @@ class JobExecutor:
             await asyncio.wait([running], timeout=CANCEL_AGAIN_AFTER)
         return running.done() and not running.cancelled() and running.exception() is None
 
-    async def _stop_thread(self, running: "asyncio.Future[str]") -> None:
+    async def _stop_thread(self, running: "asyncio.Future[Outcome]") -> None:
         await asyncio.wait([running], timeout=FLAG_GRACE)
         with self._mutex:
-            thread, db = self._in_body or (None, None)
-            if thread:
+            if thread := self._thread:
                 interrupt(thread, asyncio.CancelledError)
-        if db:
+        if thread and self._db:
             with suppress(Error):
-                await asyncio.to_thread(db.cancel_safe, timeout=FLAG_GRACE)
+                await asyncio.to_thread(self._db.cancel_safe, timeout=FLAG_GRACE)
         await asyncio.wait([running], timeout=FLAG_GRACE)
         # A thread that is stuck in a call keeps its lock, and can't commit when it comes out.
         # Without a lock it has no reason to keep the receipt from the next attempt.
         with self._mutex:
-            if db and self._in_body and not self._lease:
-                db.session.cut()
+            if self._db and self._thread and not self._lease:
+                self._db.lender.session.cut()

@@ -9,6 +9,7 @@ from resilience._internal.codec.records import unset_nones
 from resilience.errors import InvalidInput
 from resilience.jobs import messages
 from resilience.jobs.definition import Job
+from resilience.jobs.map import protocol
 from resilience.jobs.messages import Lineage
 from resilience.telemetry.redaction import Redacted, describe_error
 
@@ -20,6 +21,8 @@ def read_input(job: Job, json: str | None, *, in_unit: bool = False) -> Any:
     """Every step of a unit gets the unit's input, and one that takes none ignores it."""
     if (json is None and job.input_is_optional) or (in_unit and not job.input_parameter):
         return job.default_input
+    if reason := protocol.refusal_in(json or ""):
+        raise InvalidInput(reason)
     what = f"the input of {job.name}"
     try:
         return messages.decode(job.input, json or "null", what)

@@ -1,25 +1,79 @@
 """How our workflows call their activities, and read what comes back."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+from temporalio.exceptions import TimeoutError as ActivityTimeout
+
+from resilience.jobs import messages
+from resilience.jobs.messages import Detached
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
-# Temporal repeats only the attempts that were handed back unspent. The rest come here to be counted.
-HAND_BACKS_ONLY = RetryPolicy(
+RECONNECT_TIME = 5.0
+"""How long a worker has to say that it is alive, once its activity has timed out."""
+# Temporal repeats only the attempts that were deferred. The rest come here to be counted.
+DEFERRALS_ONLY = RetryPolicy(
     non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
 )
 
 
-def retry_in(error: BaseException | None) -> float | None:
-    """The delay that a failed attempt asks for, if it is to be retried."""
-    details = error.details if isinstance(error, ApplicationError) else ()
-    asked = details[0].get("retry_in") if details and isinstance(details[0], dict) else None
-    return None if asked is None else float(asked)
+class Activities:
+    """One workflow's calls of the activities that run users' code."""
+
+    def __init__(self) -> None:
+        self._news: dict[str, tuple[Detached, RawValue | None]] = {}
+
+    async def execute(self, name: str, args: list[RawValue], **options: Any) -> RawValue | None:
+        """None if the worker was lost. Raises the activity's own error."""
+        while True:
+            try:
+                result: RawValue | None = await workflow.execute_activity(
+                    name,
+                    args=args,
+                    result_type=RawValue,
+                    heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                    retry_policy=DEFERRALS_ONLY,
+                    cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+                    **options,
+                )
+                return result
+            except ActivityError as error:
+                stop_if_cancelled()
+                if not isinstance(error.cause, ActivityTimeout):
+                    raise_cause(error)
+                id = error.activity_id
+            if not (workflow.patched("detached-activities") and await self._has_ended(id)):
+                return None
+            news, result = self._news.pop(id)
+            if news.error:
+                details = [] if news.retry_in is None else [{"retry_in": news.retry_in}]
+                message, kind = news.error.message, news.error.type
+                raise ApplicationError(message, *details, type=kind, non_retryable=True)
+            if result is not None:
+                return result
+
+    async def _has_ended(self, id: str) -> bool:
+        """Wait for as long as the activity's worker says that it still runs."""
+        workflow.set_signal_handler(messages.DETACHED, self._receive)
+        waits = [RECONNECT_TIME]
+        while waits:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(lambda: id in self._news, timeout=waits.pop(0))
+                if (next_in := self._news[id][0].next_in) is None:
+                    return True
+                del self._news[id]
+                waits = [next_in + 2, RECONNECT_TIME]  # the first timer may end in another outage
+        return False
+
+    def _receive(self, packed: RawValue, result: RawValue = messages.NOTHING) -> None:
+        news = messages.unpack(Detached, packed)
+        if news.next_in is None or news.activity_id not in self._news:
+            self._news[news.activity_id] = news, None if result is messages.NOTHING else result
 
 
 def raise_cause(error: FailureError) -> NoReturn:

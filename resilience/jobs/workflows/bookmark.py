@@ -43,6 +43,8 @@ async def bookmark(name: str, kind: Any = Any, *, timeout: DurationLike | None =
 
 
 class _Bookmark:
+    """One bookmark's signal handler, and the payload that it has taken."""
+
     def __init__(self, name: str, kind: Any) -> None:
         self.value: Any = None
         self.passed = False

@@ -13,22 +13,25 @@ from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RawValue, SearchAttributeKey, VersioningBehavior
-from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError
+from temporalio.exceptions import ActivityError, ApplicationError
 
 from resilience.jobs import messages
 from resilience.jobs.messages import Lineage, Plan, Request, Step
+from resilience.jobs.status import Failure
 from resilience.jobs.workflows.activities import (
-    HAND_BACKS_ONLY,
-    HEARTBEAT_TIMEOUT,
+    Activities,
     despite_cancellation,
     raise_cause,
-    retry_in,
     stop_if_cancelled,
 )
-from resilience.telemetry import jobs as telemetry
+from resilience.telemetry import sentry
+from resilience.telemetry.redaction import Redacted
+from resilience.telemetry.retries import FailedAttempt, job_ended
 
 UNDECLARED = "UndeclaredSchedule"
 OTHERS_ASKED = 12
+MAX_SUMMARY = 160
+MAX_ARGUMENTS = 3 * 2**19
 SCHEDULE_ID = SearchAttributeKey.for_keyword("TemporalScheduledById")
 SCHEDULED_AT = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 
@@ -40,7 +43,7 @@ def workflows_for(names: Iterable[str], versioning: VersioningBehavior) -> list[
 def _workflow_class(name: str, versioning: VersioningBehavior) -> type:
     """Our workflow under a job's own name, which is what the web UI shows."""
 
-    async def run(self: object, input: RawValue = _NO_INPUT) -> RawValue:
+    async def run(self: object, input: RawValue = messages.NOTHING) -> RawValue:
         return await run_job(input)
 
     # The SDK refuses a method that looks local, and takes an annotated `self` for an argument.
@@ -49,9 +52,6 @@ def _workflow_class(name: str, versioning: VersioningBehavior) -> type:
     return workflow.defn(name=name, sandboxed=False, versioning_behavior=versioning)(
         type("JobWorkflow", (), {"run": workflow.run(run)})
     )
-
-
-_NO_INPUT = messages.raw("")
 
 
 async def run_job(input: RawValue) -> RawValue:
@@ -69,24 +69,28 @@ async def run_job(input: RawValue) -> RawValue:
     finally:
         if outcome and not workflow.unsafe.is_replaying():
             took = workflow.now() - workflow.info().workflow_start_time
-            telemetry.ended(workflow.info().workflow_type, outcome, took.total_seconds())
+            job_ended(workflow.info().workflow_type, outcome, took.total_seconds())
 
 
 class JobRun:
+    """The state of one run of the workflow."""
+
     def __init__(self, input: RawValue) -> None:
         info = workflow.info()
         self.name = info.workflow_type
         self.lineage = inherited_lineage()
-        self.is_unit = False
+        self.results: dict[str, str] | None = None
+        """A unit's, as JSON by step."""
         previous = workflow.get_last_completion_result(RawValue) if self.lineage.schedule else None
-        self.values = [input, previous or _NO_INPUT]
+        self.values = [input, previous or messages.NOTHING]
+        self.activities = Activities()
 
     async def to_the_end(self) -> RawValue:
         # After a crash a local activity runs again as if new, so only the first task may try one.
         is_first_task = workflow.info().get_current_history_length() <= 3
-        request = Request(
-            self.name, self.lineage, may_run=is_first_task and self.lineage.attempt == 1
-        )
+        may_run = is_first_task and self.lineage.attempt == 1
+        is_continued = workflow.info().continued_run_id is not None
+        request = Request(self.name, self.lineage, may_run=may_run, is_continued=is_continued)
         if self.lineage.schedule:
             self._remember(self.lineage)
         answer = await self._begin(request)
@@ -96,9 +100,7 @@ class JobRun:
         self.lineage = replace(self.lineage, inputs=self.lineage.inputs | plan.inputs)
         stop_if_cancelled()
         if plan.superseded:
-            return messages.raw(
-                messages.text(self.values[1])
-            )  # the next run still sees the last real result
+            return messages.raw(messages.text(self.values[1]))
         if plan.workflow:
             return await self._run_workflow(plan.workflow)
         if plan.is_unit:
@@ -106,7 +108,9 @@ class JobRun:
         if not plan.steps:  # the first attempt saw a cancellation, which is on its way here
             await workflow.wait_condition(lambda: False)
         if plan.retry_in is not None:
-            await self._back_off(plan.retry_in)
+            await self._back_off(
+                plan.steps[0], plan.retry_in, plan.error or Failure("an error", "")
+            )
         return await self._run_step(plan.steps[0], messages.MAX_JSON)
 
     async def _begin(self, request: Request) -> RawValue:
@@ -157,55 +161,73 @@ class JobRun:
         return result
 
     async def _run_unit(self, steps: list[Step]) -> RawValue:
-        results, self.is_unit = {}, True
+        saved = workflow.memo_value(messages.RESULTS_MEMO, None, type_hint=RawValue)
+        results = self.results = _from_object(messages.text(saved)) if saved else {}
+        steps = [step for step in steps if step.id not in results]
+        max_result = messages.MAX_JSON // ((len(results) + len(steps)) or 1)
         self._remember(self.lineage)
         for step in steps:
+            self._continue_if_long()
+            fresh = replace(self.lineage, attempt=1, elapsed=0, crashes=0)
             try:
-                results[step.id] = messages.text(
-                    await self._run_step(step, messages.MAX_JSON // len(steps))
-                )
+                results[step.id] = messages.text(await self._run_step(step, max_result))
             except ApplicationError as error:
                 if step.stops_unit:
                     raise
-                results[step.id] = json.dumps(
-                    {"error": {"type": error.type, "message": error.message}}
-                )
-                self.lineage = replace(self.lineage, attempt=1)
+                failure = {"type": error.type, "message": error.message}
+                results[step.id], self.lineage = json.dumps({"error": failure}), fresh
             else:
-                self._remember(replace(self.lineage, done=(*self.lineage.done, step.id), attempt=1))
-        return messages.raw(
-            "{" + ",".join(f"{json.dumps(k)}:{v}" for k, v in results.items()) + "}"
-        )
+                self._remember(replace(fresh, done=(*fresh.done, step.id)))
+        return messages.raw(_as_object(results))
 
-    async def _run_step(self, step: Step, largest_result: int) -> RawValue:
-        began, crashes = workflow.time(), 0
+    async def _run_step(self, step: Step, max_result: int) -> RawValue:
+        began = workflow.time() - self.lineage.elapsed
+        omits_previous = sum(len(value.payload.data) for value in self.values) > MAX_ARGUMENTS
+        values = [self.values[0], messages.NOTHING] if omits_previous else self.values
         while True:
             stop_if_cancelled()
             attempt, elapsed = self.lineage.attempt, workflow.time() - began
-            request = Request(
-                self.name, self.lineage, step, attempt, elapsed, False, largest_result
-            )
+            request = Request(self.name, self.lineage, step, attempt, elapsed, False, max_result)
             try:
-                return await attempt_as_activity(request, self.values, f"{step.id}#{attempt}")
-            except ActivityError as error:
-                stop_if_cancelled()
-                if isinstance(error.cause, TimeoutError):
-                    crashes += 1
-                    delay = delay_after_crash(step, attempt, crashes)
-                elif (asked := retry_in(error.cause)) is not None:
-                    delay = asked
-                else:
-                    raise_cause(error)
-            await self._back_off(delay)
+                result = await self.activities.execute(
+                    messages.STEP,
+                    [messages.pack(replace(request, omits_previous=omits_previous)), *values],
+                    activity_id=f"{step.id}#{attempt}",
+                    summary=step.job,
+                    # The worker enforces the job's own timeout. This leaves room for admission.
+                    start_to_close_timeout=timedelta(seconds=1.2 * step.timeout + 90),
+                )
+            except ApplicationError as error:
+                if (delay := messages.retry_in(error)) is None:
+                    raise
+                failure = Failure(error.type or "", error.message)
+            else:
+                if result is not None:
+                    return result
+                self.lineage = replace(self.lineage, crashes=self.lineage.crashes + 1)
+                delay, failure = _after_crash(step, attempt, self.lineage.crashes)
+            self.lineage = replace(self.lineage, elapsed=workflow.time() - began + delay)
+            await self._back_off(step, delay, failure)
 
-    async def _back_off(self, delay: float) -> None:
-        self.lineage = replace(self.lineage, attempt=self.lineage.attempt + 1)
-        await workflow.sleep(max(delay, 0.001))
-        # Not in a unit, whose earlier steps' results would be lost.
-        if workflow.info().is_continue_as_new_suggested() and not self.is_unit:
-            workflow.continue_as_new(
-                self.values[0], memo={messages.LINEAGE_MEMO: messages.pack(self.lineage)}
+    async def _back_off(self, step: Step, delay: float, failure: Failure) -> None:
+        """`status` and the web UI both show the timer's summary."""
+        attempt = self.lineage.attempt
+        summary = f"attempt {attempt} of {step.id} failed with {failure.type}: {failure.message}"
+        self.lineage = replace(self.lineage, attempt=attempt + 1)
+        await workflow.sleep(max(delay, 0.001), summary=_shortened(summary))
+        self._continue_if_long()
+
+    def _continue_if_long(self) -> None:
+        if not workflow.info().is_continue_as_new_suggested():
+            return
+        memo = {messages.LINEAGE_MEMO: messages.pack(self.lineage)}
+        if self.results is None or workflow.patched("units-continue-as-new"):
+            memo |= (
+                {messages.RESULTS_MEMO: messages.raw(_as_object(self.results))}
+                if self.results
+                else {}
             )
+            workflow.continue_as_new(self.values[0], memo=memo)
 
     def _remember(self, lineage: Lineage) -> None:
         """Where `retry` can read it, however this job ends."""
@@ -225,38 +247,38 @@ def inherited_lineage() -> Lineage:
     )
 
 
-async def attempt_as_activity(request: Request, values: list[RawValue], id: str) -> RawValue:
-    assert request.step
-    result: RawValue = await workflow.execute_activity(
-        messages.STEP,
-        args=[messages.pack(request), *values],
-        result_type=RawValue,
-        activity_id=id,
-        summary=request.step.job,
-        # The worker enforces the job's own timeout. This leaves room for waiting one's turn.
-        start_to_close_timeout=timedelta(seconds=1.2 * request.step.timeout + 90),
-        heartbeat_timeout=HEARTBEAT_TIMEOUT,
-        retry_policy=HAND_BACKS_ONLY,
-        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-    )
-    return result
+def _as_object(results: dict[str, str]) -> str:
+    """A JSON object with a step on each line, so that no result has to be parsed."""
+    lines = (f"{json.dumps(step)}:{text}".replace("\n", " ") for step, text in results.items())
+    return "{" + ",\n".join(lines) + "}"
 
 
-def delay_after_crash(step: Step, attempt: int, crashes: int) -> float:
-    """Raises once the step has lost too many workers."""
-    lost = ApplicationError(
-        f"its worker died or stopped answering during {crashes} attempt{'s' * (crashes > 1)}",
-        type="WorkerLost",
-        non_retryable=True,
-    )
-    # Jobs that died together come back apart, so that the guilty one does not take the rest.
-    delay = (
-        workflow.random().uniform(0, 10 * (crashes - 1)) if crashes < step.most_crashes else None
-    )
-    if not workflow.unsafe.is_replaying():
-        telemetry.worker_lost(
-            step.job, attempt, step.most_crashes, lost, delay, workflow.info().workflow_id
-        )
-    if delay is None:
+def _from_object(text: str) -> dict[str, str]:
+    lines = (line.partition(":") for line in text[1:-1].split(",\n"))
+    return {json.loads(step): result for step, _, result in lines}
+
+
+def _shortened(summary: str) -> str:
+    """Temporal refuses a summary of over 400 bytes, after a converter and a codec have added theirs."""
+    summary = summary[:MAX_SUMMARY]
+    while len(json.dumps(summary)) > MAX_SUMMARY:
+        summary = summary[:-1]
+    return summary
+
+
+def _after_crash(step: Step, attempt: int, crashes: int) -> tuple[float, Failure]:
+    """The delay before the next attempt. Raises once the step has lost too many workers."""
+    message = f"its worker died or stopped answering during {crashes} attempt{'s' * (crashes > 1)}"
+    lost = ApplicationError(message, type="WorkerLost", non_retryable=True)
+    redacted, id = Redacted("WorkerLost", message, None, None), workflow.info().workflow_id
+    failed = FailedAttempt(step.job, attempt, step.most_crashes, lost, redacted, id)
+    if crashes >= step.most_crashes:
+        if not workflow.unsafe.is_replaying():
+            failed.gave_up("worker_lost", 0)
+            sentry.capture(lost, redacted, job=step.job, workflow_id=id)
         raise lost
-    return delay
+    # Jobs that died together come back apart, so that the one that caused it does not take the rest.
+    delay = workflow.random().uniform(0, 10 * (crashes - 1))
+    if not workflow.unsafe.is_replaying():
+        failed.retry_scheduled(delay)
+    return delay, Failure("WorkerLost", message)

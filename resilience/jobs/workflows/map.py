@@ -7,8 +7,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RawValue, VersioningBehavior
-from temporalio.exceptions import ActivityError, ApplicationError, FailureError
-from temporalio.exceptions import TimeoutError as ActivityTimeout
+from temporalio.exceptions import ApplicationError, FailureError
 
 from resilience._internal.codec import codec_for
 from resilience.jobs import messages
@@ -22,18 +21,14 @@ from resilience.jobs.map.protocol import (
     Shards,
     StartShard,
 )
-from resilience.jobs.runtime.catalog import MAX_CRASHES
+from resilience.jobs.messages import MAX_CRASHES
 from resilience.jobs.status import Failure, MapProgress
 from resilience.jobs.workflows.activities import (
-    HAND_BACKS_ONLY,
-    HEARTBEAT_TIMEOUT,
+    Activities,
     despite_cancellation,
-    raise_cause,
     stop_if_cancelled,
 )
 
-MAX_SHARDS_PER_PLACE = 4
-"""Shards that have only slow items left may run up to this many times the parallelism."""
 LOOK_EVERY = timedelta(minutes=5)
 CANCELLED_AT_ONCE = 200
 _SLOTS = ("__dict__", "__weakref__")
@@ -105,13 +100,13 @@ class MapWorkflow:
             state.failed += shard.failed - before.failed
             state.active |= {} if shard.ended else {shard.number: shard}
             self.changed = True
-        elif shard.number >= state.woken:  # it was woken by a workflow task that was then lost
+        elif shard.number >= state.woken:  # it was started by a workflow task that was then lost
             self.early[shard.number] = shard
 
     def _free_places(self) -> int:
         active, parallelism = self.state.active.values(), self.manifest.parallelism
         busy = sum(not shard.all_begun for shard in active)
-        return min(parallelism - busy, MAX_SHARDS_PER_PLACE * parallelism - len(active))
+        return min(parallelism - busy, protocol.MAX_SHARDS_PER_PLACE * parallelism - len(active))
 
     async def _wait_for_change(self) -> None:
         try:
@@ -156,13 +151,14 @@ class MapWorkflow:
 
 
 class ShardWorkflow:
-    """Holds up to 500 items and their outcomes, and runs them in one activity."""
+    """Holds some of a map's items and their outcomes, and runs them in one activity."""
 
     def __init__(self) -> None:
         self.go: StartShard | None = None
         self.succeeded: dict[int, bool] = {}
         self.all_begun = False
         self.alone: int | None = None
+        self.activities = Activities()
 
     @workflow.run
     async def run(self, items: RawValue) -> RawValue:
@@ -194,13 +190,15 @@ class ShardWorkflow:
         while len(self.succeeded) < total:
             stop_if_cancelled()
             batch = Batch(go, list(self.succeeded), one_by_one=crashes >= 2)
-            try:
-                self._note(messages.unpack(Report, await self._run_batch(batch, items)))
+            result = await self.activities.execute(
+                protocol.BATCH,
+                [messages.pack(batch), items],
+                summary=go.job,
+                start_to_close_timeout=timedelta(days=90),  # the worker enforces each item's own
+            )
+            if result is not None:
+                self._note(messages.unpack(Report, result))
                 break
-            except ActivityError as error:
-                stop_if_cancelled()
-                if not isinstance(error.cause, ActivityTimeout):
-                    raise_cause(error)
             crashes += 1
             suspect, self.alone = self.alone, None
             blamed[suspect] += suspect not in self.succeeded
@@ -212,19 +210,6 @@ class ShardWorkflow:
                 crashes = 0
             await workflow.sleep(workflow.random().uniform(0.001, 5 if crashes > 1 else 0.002))
         return lost
-
-    async def _run_batch(self, batch: Batch, items: RawValue) -> RawValue:
-        result: RawValue = await workflow.execute_activity(
-            protocol.BATCH,
-            args=[messages.pack(batch), items],
-            result_type=RawValue,
-            summary=batch.go.job,
-            start_to_close_timeout=timedelta(days=90),  # the worker enforces each item's own
-            heartbeat_timeout=HEARTBEAT_TIMEOUT,
-            retry_policy=HAND_BACKS_ONLY,
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-        )
-        return result
 
     def _note(self, report: Report) -> None:
         """An item's first outcome stands: a worker that was given up for dead may yet report."""

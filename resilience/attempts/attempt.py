@@ -1,0 +1,126 @@
+"""An attempt, and the four ways in which it can end."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from time import monotonic
+from typing import Any
+
+from resilience.policy.policy import Policy
+from resilience.telemetry.redaction import Redacted, searchable
+
+
+@dataclass(frozen=True)
+class Description:
+    """What may be logged and stored about an error, and what its converter asks for."""
+
+    redacted: Redacted
+    details: Sequence[Any] = ()
+    non_retryable: bool = False
+    min_delay: float = 0
+
+
+def describe(error: BaseException, arguments: object) -> Description:
+    return Description(Redacted.of(error, arguments))
+
+
+@dataclass(frozen=True)
+class CallerPolicy:
+    """The limits that a workflow sets on its activity. They hold wherever they are stricter."""
+
+    max_attempts: float = inf
+    non_retryable_types: Sequence[str] = ()
+    initial_interval: float = 0
+    backoff_coefficient: float = 1
+    max_interval: float = 0
+
+    def interval(self, attempt: int) -> float:
+        try:
+            growth = self.backoff_coefficient ** (attempt - 1)
+        except OverflowError:
+            return self.max_interval
+        return min(self.initial_interval * growth, self.max_interval)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place in a worker that an attempt occupies, and so how long it may wait there."""
+
+    kind: str
+    """Slots of one kind are counted together: "task", "thread" or "local"."""
+    max_wait: float
+    queued_for: float = 0
+    """How long the attempt was due before a worker took it."""
+    is_stopping: Callable[[], bool] = lambda: False
+    keep_alive: Callable[[], object] = lambda: None
+    """Called often while it waits for the database."""
+    can_run_after: float = inf
+    """After a longer wait for the database, the body needs a new attempt."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One try at a plain call, an activity, a job or a map item."""
+
+    name: str
+    policy: Policy
+    number: int = 1
+    elapsed_before: float = 0
+    arguments: object = ()
+    is_async: bool = True
+    workflow_id: str | None = None
+    caller: CallerPolicy = field(default_factory=CallerPolicy)
+    slot: Slot | None = None
+    """None if it occupies none, as a plain call and a map item don't."""
+    describe: Callable[[BaseException, object], Description] = describe
+    started: float = field(default_factory=monotonic)
+    waiting_for: str | None = None
+    """What holds it up at the moment, for `status` to show."""
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the first attempt began."""
+        return self.elapsed_before + monotonic() - self.started
+
+    def description_of(self, error: BaseException) -> Description:
+        return self.describe(error, searchable(self.arguments))
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    """The body returned."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Retry:
+    """The attempt failed, and another follows after `delay` seconds."""
+
+    error: Exception
+    description: Description
+    delay: float
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """The body did not run, and is to be tried again after `delay` seconds. This spends no retry."""
+
+    kind: str
+    reason: str
+    delay: float = 0
+
+
+@dataclass(frozen=True)
+class Failed:
+    """No attempt follows. With no `description`, the error is not ours to judge, log or convert."""
+
+    error: Exception
+    description: Description | None = None
+    reason: str = ""
+
+
+Outcome = Succeeded | Retry | Deferred | Failed
+Proceed = Callable[[], Awaitable[Outcome]]
+Stage = Callable[[Attempt, Proceed], Awaitable[Outcome]]
+"""One concern of an attempt. It calls `proceed` for the rest, or returns an outcome of its own."""

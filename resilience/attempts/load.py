@@ -1,0 +1,119 @@
+"""Starts no more CPU-bound work than the process can run.
+
+The event loop carries every task to and from Temporal. When it runs late, fewer bodies are started of
+the jobs that are using the CPU. Jobs that only wait are not held back.
+"""
+
+import asyncio
+import os
+import threading
+import time
+import types
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+from resilience.attempts.admission import FairQueue
+
+INTERVAL = 0.025
+MAX_LAG = 0.05
+MIN_LIMIT = 2
+FIRST_LIMIT = 4
+
+
+class Meter:
+    """The time that one body has kept its thread busy, or the event loop from other work."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.counted = 0.0
+        self._seconds = 0.0
+        self._running: tuple[int, float] | None = None
+
+    def read(self) -> float:
+        running = self._running
+        return time.clock_gettime(running[0]) - running[1] if running else self._seconds
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        began = time.thread_time()
+        if clock_of := getattr(time, "pthread_getcpuclockid", None):  # macOS has none
+            self._running = clock_of(threading.get_ident()), began
+        try:
+            return function()
+        finally:
+            self._seconds, self._running = time.thread_time() - began, None
+
+    @types.coroutine
+    def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Await `coroutine`, timing each of its steps."""
+        step, value = coroutine.send, None
+        while True:
+            began = time.perf_counter()
+            try:
+                awaited = step(value)
+            except StopIteration as finished:
+                return finished.value
+            finally:
+                self._seconds += time.perf_counter() - began
+            try:
+                step, value = coroutine.send, (yield awaited)
+            except BaseException as error:
+                step, value = coroutine.throw, error
+
+
+class LoadLimiter:
+    """A limit for each job, which doubles while the loop keeps up and halves while it does not."""
+
+    def __init__(self) -> None:
+        self.stalled = 0.0
+        """The seconds that the event loop has been blocked so far."""
+        self._queues: dict[str, FairQueue] = {}
+        self._meters: set[Meter] = set()
+        self._used = defaultdict[str, float](float)
+        self._last: tuple[float, float] | None = None
+
+    def queue_for(self, name: str) -> FairQueue:
+        if name not in self._queues:
+            self._queues[name] = FairQueue(FIRST_LIMIT, "the worker's CPU")
+        return self._queues[name]
+
+    def start(self, meter: Meter) -> None:
+        self._meters.add(meter)
+        if self._last is None:
+            self._schedule()
+
+    def stop(self, meter: Meter) -> None:
+        self._count(meter)
+        self._meters.discard(meter)
+
+    def _count(self, meter: Meter) -> None:
+        total = meter.read()
+        self._used[meter.name] += total - meter.counted
+        meter.counted = total
+
+    def _schedule(self) -> None:
+        self._last = time.monotonic(), time.process_time()
+        asyncio.get_running_loop().call_later(INTERVAL, self._adjust)
+
+    def _adjust(self) -> None:
+        assert self._last
+        interval, cpu = time.monotonic() - self._last[0], time.process_time() - self._last[1]
+        is_late = interval - INTERVAL > MAX_LAG
+        self.stalled += interval - INTERVAL if is_late else 0
+        for meter in self._meters:
+            self._count(meter)
+        used, self._used = self._used, defaultdict(float)
+        large_share = max(cpu, interval / 5) / (2 * len(used) or 1)
+        for name, queue in self._queues.items():
+            if used[name] < large_share:
+                queue.limit = max(FIRST_LIMIT, 2 * min(queue.limit, queue.running))
+            elif is_late:
+                queue.limit = max(MIN_LIMIT, min(queue.limit, queue.running) // 2)
+            elif (
+                queue.running >= queue.limit and cpu < 0.9 * max(os.cpu_count() or 0, 2) * interval
+            ):
+                queue.limit += 1
+            queue.admit()
+        self._last = None
+        if self._meters or any(queue.running for queue in self._queues.values()):
+            self._schedule()

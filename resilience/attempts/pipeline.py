@@ -1,0 +1,93 @@
+"""Runs an attempt through its stages, and has the two stages that every host begins with."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from resilience.attempts.attempt import (
+    Attempt,
+    Deferred,
+    Failed,
+    Outcome,
+    Proceed,
+    Retry,
+    Stage,
+    Succeeded,
+)
+from resilience.policy import policy as rules
+from resilience.policy.faults import is_cancellation
+from resilience.telemetry import retries as telemetry
+
+
+async def run(attempt: Attempt, stages: Sequence[Stage], body: Proceed) -> Outcome:
+    """The first stage is the outermost. Only a cancellation is raised; all else is an outcome."""
+    for stage in reversed(stages):
+        body = partial(stage, attempt, body)
+    return await body()
+
+
+async def call(attempt: Attempt, function: Callable[[], Any]) -> Outcome:
+    """The usual body of a pipeline: call the user's function."""
+    try:
+        return Succeeded(await function() if attempt.is_async else function())
+    except StopIteration as error:  # which would become a RuntimeError on leaving a coroutine
+        return outcome_of(attempt, error)
+
+
+async def report(attempt: Attempt, proceed: Proceed) -> Outcome:
+    """Log and count the outcome."""
+    outcome = await proceed()
+    if isinstance(outcome, Succeeded):
+        if attempt.number > 1:
+            telemetry.recovered(attempt.name, attempt.number, attempt.elapsed)
+    elif not isinstance(outcome, Deferred) and outcome.description:
+        failed = telemetry.FailedAttempt(
+            attempt.name,
+            attempt.number,
+            int(min(attempt.policy.max_attempts, attempt.caller.max_attempts)),
+            outcome.error,
+            outcome.description.redacted,
+            attempt.workflow_id,
+        )
+        if isinstance(outcome, Retry):
+            failed.retry_scheduled(outcome.delay)
+        else:
+            failed.gave_up(outcome.reason, attempt.elapsed)
+    return outcome
+
+
+async def classify(attempt: Attempt, proceed: Proceed) -> Outcome:
+    """Turn an error into `Retry` or `Failed`."""
+    try:
+        return await proceed()
+    except Exception as error:
+        if is_cancellation(error):
+            raise
+        return outcome_of(attempt, error)
+
+
+def outcome_of(
+    attempt: Attempt,
+    error: Exception,
+    *,
+    counted_as: tuple[int, float] | None = None,
+    delay: float | None = None,
+) -> Retry | Failed:
+    """Apply the policy, and then the caller's stricter one.
+
+    `counted_as` replaces the attempt's number and elapsed time. `delay` retries whatever they are.
+    """
+    description, caller = attempt.description_of(error), attempt.caller
+    if description.non_retryable:
+        return Failed(error, description, "permanent")
+    number, elapsed = counted_as or (attempt.number, attempt.elapsed)
+    min_delay = max(description.min_delay, caller.interval(number))
+    if delay is None:
+        decision = rules.decide(attempt.policy, error, number, elapsed, min_delay=min_delay)
+        if isinstance(decision, rules.GiveUp):
+            return Failed(error, description, decision.reason)
+        delay = decision.delay
+    is_forbidden = description.redacted.type in caller.non_retryable_types
+    if is_forbidden or attempt.number >= caller.max_attempts:
+        return Failed(error, description, "retry_policy")
+    return Retry(error, description, max(delay, min_delay))

@@ -1,0 +1,154 @@
+"""Keeps the activities of jobs and maps alive, even through an outage of Temporal.
+
+A server that comes back times out every activity that it has had no heartbeat from. Such an activity
+is detached: it keeps running, and tells its workflow so, and then its outcome, by signal.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from time import monotonic
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from resilience.jobs import messages
+from resilience.jobs.messages import Detached
+from resilience.jobs.status import Failure
+from resilience.temporal.connection import is_not_found
+from resilience.temporal.heartbeats import Heartbeat, Heartbeats
+
+MIN_OUTAGE = 5.0
+"""No heartbeat timeout can have passed in a shorter one."""
+IN_FLIGHT = 3.0
+"""An outcome may be lost if its activity ended this long before an outage."""
+RPC_TIMEOUT = timedelta(seconds=2)
+
+
+@dataclass(eq=False)
+class _Activity:
+    """An activity that is running, or whose outcome Temporal may not have."""
+
+    beat: Heartbeat
+    task: "asyncio.Task[RawValue]"
+    began: float = field(default_factory=monotonic)
+    ended: float = 0
+    signal_at: float = 0
+
+
+class Supervisor:
+    """One worker's. `watch` runs for as long as the worker does."""
+
+    def __init__(self, client: Client, heartbeats: Heartbeats) -> None:
+        self._client, self._heartbeats = client, heartbeats
+        self._running: set[_Activity] = set()
+        self._ended: deque[_Activity] = deque()
+
+    async def run(
+        self,
+        work: Coroutine[Any, Any, RawValue],
+        details: Callable[[], Sequence[Any]],
+        flag_cancelled: Callable[[], object],
+    ) -> RawValue:
+        """Run `work` as the current activity. The two callbacks are called from another thread."""
+        task = asyncio.create_task(work)
+
+        def stop() -> None:
+            beat.stop = None
+            flag_cancelled()
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+        ours = _Activity(beat := Heartbeat(activity.info(), details, stop), task)
+        self._heartbeats.running.add(beat)
+        self._running.add(ours)
+        try:
+            while not task.done():
+                try:
+                    await asyncio.wait([task])
+                except asyncio.CancelledError:
+                    if _is_unknown_to_temporal() and not beat.info.is_local:
+                        beat.is_detached = True
+                    elif beat.stop:
+                        stop()
+                    else:
+                        await asyncio.sleep(0)  # it is already stopping
+        finally:
+            self._heartbeats.running.discard(beat)
+            self._running.discard(ours)
+        if not beat.info.is_local:
+            ours.ended, ours.signal_at = monotonic(), 0
+            if not (beat.is_detached and await self._signal(ours)):
+                self._ended.append(ours)
+            if (task.cancelled() or task.exception()) and details() != beat.sent:
+                await self._heartbeats.send(beat)  # the next attempt begins with these
+        return task.result()
+
+    async def watch(self) -> None:
+        answered = monotonic()
+        while True:
+            await asyncio.sleep(0.5)
+            if not (self._running or self._ended):
+                answered = monotonic()
+            elif await self._is_temporal_up():
+                was_outage, answered = monotonic() - answered > MIN_OUTAGE, monotonic()
+                for each in (*self._running, *self._ended) if was_outage else ():
+                    each.beat.is_detached, each.signal_at = not each.beat.info.is_local, 0
+                due = [
+                    each
+                    for each in (*self._running, *self._ended)
+                    if each.beat.is_detached and each.signal_at <= answered
+                ]
+                await asyncio.gather(*map(self._signal, due))
+                self._ended = deque(
+                    each
+                    for each in self._ended
+                    if each.beat.is_detached or each.ended > answered - IN_FLIGHT
+                )
+
+    async def _is_temporal_up(self) -> bool:
+        with suppress(RPCError):
+            return await self._client.service_client.check_health(timeout=RPC_TIMEOUT)
+        return False
+
+    async def _signal(self, ours: _Activity) -> bool:
+        """False if Temporal could not be reached."""
+        info, has_ended = ours.beat.info, ours.task.done()
+        interval = max((monotonic() - ours.began) / 20, 5)  # a history has room for only so many
+        args = _outcome_of(ours) if has_ended else [Detached(info.activity_id, interval)]
+        handle = self._client.get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
+        )
+        try:
+            await handle.signal(
+                messages.DETACHED, args=[messages.pack(args[0]), *args[1:]], rpc_timeout=RPC_TIMEOUT
+            )
+        except Exception as error:  # a codec's, too
+            if not is_not_found(error):
+                return False
+        if has_ended:
+            ours.beat.is_detached = False
+        elif not ours.ended:
+            ours.signal_at = monotonic() + interval
+        return True
+
+
+def _is_unknown_to_temporal() -> bool:
+    why = activity.cancellation_details()
+    return bool(why and (why.not_found or why.timed_out) and not activity.is_worker_shutdown())
+
+
+def _outcome_of(ours: _Activity) -> list[Any]:
+    id, task = ours.beat.info.activity_id, ours.task
+    if not task.cancelled() and (error := task.exception()) is None:
+        return [Detached(id), task.result()]
+    if not task.cancelled() and isinstance(error, ApplicationError) and error.non_retryable:
+        failure = Failure(error.type or "", error.message)
+        return [Detached(id, error=failure, retry_in=messages.retry_in(error))]
+    return [Detached(id)]

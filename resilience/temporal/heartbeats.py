@@ -1,0 +1,127 @@
+"""A worker's heartbeats, sent from a thread so that users' code can't delay them."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from time import monotonic
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from resilience.temporal.connection import is_not_found
+from resilience.temporal.converter import converter_for
+from resilience.temporal.sdk_internals import RecordHeartbeat
+
+TICK = 0.1
+EVERY = 1.0
+BLOCKED_AFTER = 0.5
+HUNG_AFTER = 900.0
+"""A worker whose event loop has been blocked for this long is left to time out."""
+
+
+@dataclass(eq=False)
+class Heartbeat:
+    """One running activity. Its callbacks are called from the heartbeat thread."""
+
+    info: activity.Info
+    details: Callable[[], Sequence[Any]] = tuple
+    stop: Callable[[], object] | None = None
+    """Called if the thread finds that the workflow no longer wants the activity."""
+    is_detached: bool = False
+    """Temporal may have timed the activity out, and then sends it no cancellation."""
+    due: float = field(default_factory=lambda: monotonic() + EVERY)  # most never need one
+    sent: Sequence[Any] = ()
+    payloads: Sequence[Payload] = ()
+    is_checking: bool = False
+
+
+class Heartbeats:
+    """Heartbeats for running activities, and looks for cancellations that could not arrive."""
+
+    def __init__(self, client: Client, record: RecordHeartbeat) -> None:
+        self.running: set[Heartbeat] = set()
+        self._client = client
+        self._record = record
+        self._loop = asyncio.get_running_loop()
+        self._asked_loop_at: float | None = None
+        self._closed = False
+        threading.Thread(
+            target=asyncio.run, args=[self._run()], name="heartbeats", daemon=True
+        ).start()
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def send(self, beat: Heartbeat) -> None:
+        """Send the latest details now. A codec is only ever called on the worker's event loop."""
+        info, details = beat.info, beat.details()
+        owner = (info.workflow_type or "", info.activity_id, info.activity_type, info.task_queue)
+        converter = converter_for(self._client, info.workflow_id or "", owner)
+        beat.payloads, beat.sent = await converter.encode(details) if details else (), details
+        self._record(info.task_token, beat.payloads)
+
+    async def _run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while not self._closed:
+                await asyncio.sleep(TICK)
+                for beat in self.running.copy():
+                    if beat.due <= monotonic():
+                        timeout = beat.info.heartbeat_timeout
+                        beat.due = monotonic() + min(
+                            timeout.total_seconds() / 3 if timeout else EVERY, EVERY
+                        )
+                        tasks.create_task(self._serve(beat))
+
+    async def _serve(self, beat: Heartbeat) -> None:
+        with suppress(Exception):  # the activity, the worker or its loop has just ended
+            is_blocked = (blocked_for := self._loop_blocked_for()) > BLOCKED_AFTER
+            if not beat.info.is_local and blocked_for < HUNG_AFTER:  # a local one can't heartbeat
+                self._record(beat.info.task_token, beat.payloads)
+                if beat.details() != beat.sent and not self._client.data_converter.payload_codec:
+                    await self.send(beat)
+                elif beat.details() != beat.sent and not is_blocked:
+                    asyncio.run_coroutine_threadsafe(self.send(beat), self._loop)
+            # A cancellation comes in a heartbeat's reply, and then through the event loop.
+            cannot_hear = is_blocked or beat.info.is_local or beat.is_detached
+            if beat.stop and cannot_hear and not beat.is_checking and await self._is_unwanted(beat):
+                beat.stop()
+
+    def _loop_blocked_for(self) -> float:
+        if self._asked_loop_at is None:
+            self._asked_loop_at = monotonic()
+            self._loop.call_soon_threadsafe(setattr, self, "_asked_loop_at", None)
+        return monotonic() - (self._asked_loop_at or monotonic())
+
+    async def _is_unwanted(self, beat: Heartbeat) -> bool:
+        """Whether the workflow has ended, is to be cancelled, or has begun another attempt."""
+        info, beat.is_checking = beat.info, True
+        execution = WorkflowExecution(
+            workflow_id=info.workflow_id or "", run_id=info.workflow_run_id or ""
+        )
+        request = DescribeWorkflowExecutionRequest(namespace=info.namespace, execution=execution)
+        try:
+            described = await self._client.workflow_service.describe_workflow_execution(
+                request, timeout=timedelta(seconds=5)
+            )
+        except RPCError as error:
+            return is_not_found(error)
+        finally:
+            beat.is_checking = False
+        same_type = [
+            p for p in described.pending_activities if p.activity_type.name == info.activity_type
+        ]
+        is_ours = any(
+            (p.activity_id, p.attempt) == (info.activity_id, info.attempt) for p in same_type
+        )
+        return (
+            described.workflow_execution_info.HasField("close_time")
+            or described.workflow_extended_info.cancel_requested
+            or (bool(same_type) and not is_ours and not info.is_local)
+        )
