@@ -6,6 +6,7 @@ the jobs that are using the CPU. Jobs that only wait are not held back.
 
 import asyncio
 import os
+import sys
 import threading
 import time
 import types
@@ -17,8 +18,10 @@ from resilience.attempts.admission import FairQueue
 
 INTERVAL = 0.025
 MAX_LAG = 0.05
-MIN_LIMIT = 2
+RAISE_AFTER = 0.5
+"""How long the loop must keep up before a job that uses the CPU gets one more place."""
 FIRST_LIMIT = 4
+SHORT_SWITCH_INTERVAL = 0.0005
 
 
 class Meter:
@@ -70,6 +73,8 @@ class LoadLimiter:
         self._queues: dict[str, FairQueue] = {}
         self._meters: set[Meter] = set()
         self._used = defaultdict[str, float](float)
+        self._changed_at = 0.0
+        self._switch_interval: float | None = None
         self._last: tuple[float, float] | None = None
 
     def queue_for(self, name: str) -> FairQueue:
@@ -91,6 +96,18 @@ class LoadLimiter:
         self._used[meter.name] += total - meter.counted
         meter.counted = total
 
+    def _share_the_gil(self, is_late: bool) -> None:
+        """Jobs that waited and then all turn to the CPU can't be taken back, so switch threads sooner.
+
+        After each system call, the event loop waits one switch interval for every busy thread.
+        """
+        if is_late and len(self._meters) > FIRST_LIMIT and self._switch_interval is None:
+            self._switch_interval = sys.getswitchinterval()
+            sys.setswitchinterval(min(self._switch_interval, SHORT_SWITCH_INTERVAL))
+        elif len(self._meters) <= 1 and self._switch_interval is not None:
+            sys.setswitchinterval(self._switch_interval)
+            self._switch_interval = None
+
     def _schedule(self) -> None:
         self._last = time.monotonic(), time.process_time()
         asyncio.get_running_loop().call_later(INTERVAL, self._adjust)
@@ -104,16 +121,19 @@ class LoadLimiter:
             self._count(meter)
         used, self._used = self._used, defaultdict(float)
         large_share = max(cpu, interval / 5) / (2 * len(used) or 1)
+        may_raise = time.monotonic() - self._changed_at > RAISE_AFTER
+        if is_late or may_raise:
+            self._changed_at = time.monotonic()
+        has_free_core = cpu < 0.9 * max(os.cpu_count() or 0, 2) * interval
         for name, queue in self._queues.items():
             if used[name] < large_share:
                 queue.limit = max(FIRST_LIMIT, 2 * min(queue.limit, queue.running))
             elif is_late:
-                queue.limit = max(MIN_LIMIT, min(queue.limit, queue.running) // 2)
-            elif (
-                queue.running >= queue.limit and cpu < 0.9 * max(os.cpu_count() or 0, 2) * interval
-            ):
+                queue.limit = max(1, min(queue.limit, queue.running) // 2)
+            elif queue.running >= queue.limit and may_raise and has_free_core:
                 queue.limit += 1
             queue.admit()
+        self._share_the_gil(is_late)
         self._last = None
         if self._meters or any(queue.running for queue in self._queues.values()):
             self._schedule()

@@ -13,7 +13,6 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueRequest,
-    DescribeTaskQueueResponse,
     GetWorkflowExecutionHistoryReverseRequest,
 )
 from temporalio.client import (
@@ -233,24 +232,23 @@ async def lack_of_workers(client: Client, task_queue: str) -> str | None:
 
 
 async def is_polled(client: Client, task_queue: str) -> bool:
-    queue = await _describe(client, task_queue, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW)
-    return any(time.time() - each.last_access_time.seconds < _LONG_POLL for each in queue.pollers)
-
-
-async def backlog(client: Client, task_queue: str) -> int:
-    """About how many tasks wait for a worker."""
-    kinds = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
-    queues = [await _describe(client, task_queue, kind, report_stats=True) for kind in kinds]
-    return sum(queue.stats.approximate_backlog_count for queue in queues)
-
-
-async def _describe(
-    client: Client, name: str, kind: Any, **options: Any
-) -> DescribeTaskQueueResponse:
     request = DescribeTaskQueueRequest(
-        namespace=client.namespace, task_queue=TaskQueue(name=name), task_queue_type=kind, **options
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=task_queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
     )
-    return await client.workflow_service.describe_task_queue(request)
+    pollers = (await client.workflow_service.describe_task_queue(request)).pollers
+    return any(time.time() - poller.last_access_time.seconds < _LONG_POLL for poller in pollers)
+
+
+async def awaits_worker(client: Client, id: str) -> bool:
+    """Whether the job is due, and no worker has taken its first task or its activity yet."""
+    described = await client.get_workflow_handle(id).describe()
+    activities = described.raw_description.pending_activities
+    is_queued = any(
+        each.attempt == 1 and not each.HasField("last_started_time") for each in activities
+    )
+    return summary(described).state is JobState.RUNNING and (has_not_begun(described) or is_queued)
 
 
 async def started_with(client: Client, id: str) -> Start:

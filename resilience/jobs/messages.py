@@ -110,7 +110,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Detached:
-    """News of an activity that Temporal has timed out. A result follows as a second argument.
+    """News of an activity that Temporal has timed out. Its result, or `NOTHING`, comes with it.
 
     With no field but its id, and no result, the activity did not run its body to the end.
     """

@@ -21,7 +21,7 @@ from resilience.temporal.sdk_internals import RecordHeartbeat
 
 TICK = 0.1
 EVERY = 1.0
-BLOCKED_AFTER = 0.5
+BLOCKED_AFTER = 0.9
 HUNG_AFTER = 900.0
 """A worker whose event loop has been blocked for this long is left to time out."""
 
@@ -39,7 +39,7 @@ class Heartbeat:
     due: float = field(default_factory=lambda: monotonic() + EVERY)  # most never need one
     sent: Sequence[Any] = ()
     payloads: Sequence[Payload] = ()
-    is_checking: bool = False
+    checked: float = field(default_factory=monotonic)
 
 
 class Heartbeats:
@@ -68,40 +68,55 @@ class Heartbeats:
         self._record(info.task_token, beat.payloads)
 
     async def _run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            while not self._closed:
-                await asyncio.sleep(TICK)
-                for beat in self.running.copy():
-                    if beat.due <= monotonic():
-                        timeout = beat.info.heartbeat_timeout
-                        beat.due = monotonic() + min(
-                            timeout.total_seconds() / 3 if timeout else EVERY, EVERY
-                        )
-                        tasks.create_task(self._serve(beat))
-
-    async def _serve(self, beat: Heartbeat) -> None:
-        with suppress(Exception):  # the activity, the worker or its loop has just ended
-            is_blocked = (blocked_for := self._loop_blocked_for()) > BLOCKED_AFTER
-            if not beat.info.is_local and blocked_for < HUNG_AFTER:  # a local one can't heartbeat
-                self._record(beat.info.task_token, beat.payloads)
-                if beat.details() != beat.sent and not self._client.data_converter.payload_codec:
-                    await self.send(beat)
-                elif beat.details() != beat.sent and not is_blocked:
-                    asyncio.run_coroutine_threadsafe(self.send(beat), self._loop)
+        """Beside CPU-bound threads all I/O is slow, so the heartbeats come before anything else."""
+        checking: asyncio.Task[None] | None = None
+        while not self._closed:
+            await asyncio.sleep(TICK)
+            due = [beat for beat in self.running.copy() if beat.due <= monotonic()]
+            if not due or (blocked_for := self._loop_blocked_for()) > HUNG_AFTER:
+                continue
+            is_blocked = blocked_for > BLOCKED_AFTER
+            for beat in due:
+                with suppress(Exception):  # the activity, the worker or its loop has just ended
+                    await self._beat(beat, is_blocked)
             # A cancellation comes in a heartbeat's reply, and then through the event loop.
-            cannot_hear = is_blocked or beat.info.is_local or beat.is_detached
-            if beat.stop and cannot_hear and not beat.is_checking and await self._is_unwanted(beat):
-                beat.stop()
+            if checking is None or checking.done():
+                deaf = [
+                    b for b in self.running.copy() if is_blocked or b.info.is_local or b.is_detached
+                ]
+                checking = asyncio.create_task(self._look_for_cancellations(deaf))
+
+    async def _beat(self, beat: Heartbeat, is_blocked: bool) -> None:
+        timeout = beat.info.heartbeat_timeout
+        beat.due = monotonic() + min(timeout.total_seconds() / 3 if timeout else EVERY, EVERY)
+        if beat.info.is_local:  # which can't heartbeat
+            return
+        has_changed = beat.details() != beat.sent
+        if has_changed and not self._client.data_converter.payload_codec:
+            await self.send(beat)
+            return
+        self._record(beat.info.task_token, beat.payloads)
+        if has_changed and not is_blocked:
+            asyncio.run_coroutine_threadsafe(self.send(beat), self._loop)
+
+    async def _look_for_cancellations(self, beats: list[Heartbeat]) -> None:
+        for beat in beats:
+            if beat.stop and beat in self.running and beat.checked <= monotonic() - EVERY:
+                beat.checked = monotonic()
+                with suppress(Exception):
+                    if await self._is_unwanted(beat) and (stop := beat.stop) is not None:
+                        stop()
 
     def _loop_blocked_for(self) -> float:
         if self._asked_loop_at is None:
             self._asked_loop_at = monotonic()
-            self._loop.call_soon_threadsafe(setattr, self, "_asked_loop_at", None)
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(setattr, self, "_asked_loop_at", None)
         return monotonic() - (self._asked_loop_at or monotonic())
 
     async def _is_unwanted(self, beat: Heartbeat) -> bool:
         """Whether the workflow has ended, is to be cancelled, or has begun another attempt."""
-        info, beat.is_checking = beat.info, True
+        info = beat.info
         execution = WorkflowExecution(
             workflow_id=info.workflow_id or "", run_id=info.workflow_run_id or ""
         )
@@ -112,8 +127,6 @@ class Heartbeats:
             )
         except RPCError as error:
             return is_not_found(error)
-        finally:
-            beat.is_checking = False
         same_type = [
             p for p in described.pending_activities if p.activity_type.name == info.activity_type
         ]

@@ -171,3 +171,14 @@ def test_nine_instruments_reach_a_reader():
         values[name] = point.get("value", point.get("count"))
     totals = {"queued": 5, "dequeued": 4, "started": 3, "completed": 2, "succeeded": 1, "failed": 1}
     assert values == totals | {"running": 1, "size": 1, "duration": 2}
+
+
+async def test_each_item_has_a_task_of_its_own():
+    """SQLAlchemy's `async_scoped_session` keeps a session under `current_task`."""
+
+    async def task():
+        return asyncio.current_task()
+
+    async with BackgroundQueue(concurrency=2) as queue:
+        tasks = [await item for item in [queue.submit(task) for _ in range(50)]]
+    assert len(set(tasks)) == 50

@@ -310,6 +310,23 @@ async def test_the_applications_own_stamina_retries_still_log(scripted, logs, in
     assert len(logs.named("stamina.retry_scheduled")) == 1
 
 
+@pytest.mark.parametrize(
+    ("switch", "calls"),
+    [(lambda: stamina.set_active(False), 1), (lambda: stamina.set_testing(True, attempts=2), 2)],
+)
+async def test_staminas_switches_give_true_logs(scripted, logs, switch, calls):
+    function = scripted(*[Transient()] * 5)
+    switch()
+    try:
+        with pytest.raises(Transient):
+            await maybe_await(function())
+    finally:
+        stamina.set_active(True)
+        stamina.set_testing(False)
+    assert (function.calls, len(logs.named("retry.scheduled"))) == (calls, calls - 1)
+    assert [entry["attempt"] for entry in logs.named("retry.gave_up")] == [calls]
+
+
 def test_importing_the_decorator_loads_no_client(project):
     code = "from resilience import resilient; import sys; resilient(len)(''); print(*sys.modules)"
     modules = set(project.python(code).stdout.split())

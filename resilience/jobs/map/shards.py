@@ -77,7 +77,7 @@ async def _progress_of(prefix: str, numbers: list[int]) -> RawValue:
 
 
 async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: bool) -> list[int]:
-    """One that has not started has nothing to clean up, and is terminated without troubling a worker."""
+    """One that has not started has nothing to clean up, so it is terminated, which needs no worker."""
     ended = []
     for number in numbers:
         handle = client.get_workflow_handle(shard_id(prefix, number))
@@ -142,9 +142,9 @@ async def _stored_reports(client: Client, id: str, *, follow: bool) -> AsyncIter
             payloads = signal.input.payloads
         elif signal.signal_name == messages.DETACHED:
             payloads = signal.input.payloads
-            del payloads[0]  # what is left is the batch's result, if it has one
+            del payloads[0]  # what is left is the batch's result, or nothing
         for text in await history.texts(converter, payloads):
-            yield codec_for(Report).decode(text)
+            yield Report() if text == "null" else codec_for(Report).decode(text)
 
 
 async def reports(client: Client, manifest: Manifest) -> AsyncIterator[Report]:

@@ -25,8 +25,6 @@ from resilience.telemetry.redaction import Redacted
 from resilience.temporal.connection import is_not_found
 
 BATCH = 50
-MAX_BACKLOG = 100
-"""Of tasks that wait in Temporal for a worker."""
 CONNECTIONS = 2
 
 
@@ -37,7 +35,8 @@ class Relay:
         self._starter = starter
         self._table = table
         self._task_queue = starter.task_queue
-        self._has_more, self._started_at = False, 0.0
+        self._sample: str | None = None
+        self._started_at = 0.0
         self._failing: set[object] = set()
         self._retention = settings.current().jobs.retention
 
@@ -51,21 +50,25 @@ class Relay:
 
     async def _start_some(self) -> bool:
         limit = BATCH
-        if self._has_more and await self._is_backlogged():
-            # Rows wait in the table, or `run` would wait behind them. One at a time still goes.
-            limit = int(monotonic() - self._started_at > 1)
-            if not limit:
+        if await self._is_backlogged():  # then rows wait here, or `run` would wait behind them
+            if monotonic() - self._started_at < 1:
                 return False
+            limit = 1
         rows = await self._table.query("claim_to_start", task_queue=self._task_queue, limit=limit)
-        self._has_more, self._started_at = len(rows) == limit, monotonic()
         outcomes = await asyncio.gather(*map(self._start, rows), return_exceptions=True)
+        self._started_at = monotonic()
         if started := [row["id"] for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
             await self._table.write("mark_started", ids=started)
+            self._sample = started[0] if len(rows) == BATCH else self._sample
         _raise_any(outcomes)
-        return self._has_more
+        return len(rows) == BATCH
 
     async def _is_backlogged(self) -> bool:
-        return await history.backlog(await self._starter.temporal(), self._task_queue) > MAX_BACKLOG
+        """Temporal's own count of a backlog is seconds old, so ask about one of the last batch."""
+        sample, self._sample = self._sample, None
+        if sample and await history.awaits_worker(await self._starter.temporal(), sample):
+            self._sample = sample
+        return self._sample is not None
 
     async def _start(self, row: Row) -> bool:
         id = row["id"]

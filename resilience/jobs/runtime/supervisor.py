@@ -20,7 +20,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from resilience.jobs import messages
-from resilience.jobs.messages import Detached
+from resilience.jobs.messages import NOTHING, Detached
 from resilience.jobs.status import Failure
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.heartbeats import Heartbeat, Heartbeats
@@ -68,6 +68,8 @@ class Supervisor:
         ours = _Activity(beat := Heartbeat(activity.info(), details, stop), task)
         self._heartbeats.running.add(beat)
         self._running.add(ours)
+        if own := asyncio.current_task():  # which ends once the SDK has sent the outcome
+            own.add_done_callback(lambda _: self._heartbeats.running.discard(beat))
         try:
             while not task.done():
                 try:
@@ -80,7 +82,7 @@ class Supervisor:
                     else:
                         await asyncio.sleep(0)  # it is already stopping
         finally:
-            self._heartbeats.running.discard(beat)
+            beat.stop, beat.due = None, monotonic() + IN_FLIGHT
             self._running.discard(ours)
         if not beat.info.is_local:
             ours.ended, ours.signal_at = monotonic(), 0
@@ -121,13 +123,15 @@ class Supervisor:
         """False if Temporal could not be reached."""
         info, has_ended = ours.beat.info, ours.task.done()
         interval = max((monotonic() - ours.began) / 20, 5)  # a history has room for only so many
-        args = _outcome_of(ours) if has_ended else [Detached(info.activity_id, interval)]
+        news, result = (
+            _outcome_of(ours) if has_ended else (Detached(info.activity_id, interval), NOTHING)
+        )
         handle = self._client.get_workflow_handle(
             info.workflow_id or "", run_id=info.workflow_run_id
         )
         try:
             await handle.signal(
-                messages.DETACHED, args=[messages.pack(args[0]), *args[1:]], rpc_timeout=RPC_TIMEOUT
+                messages.DETACHED, args=[messages.pack(news), result], rpc_timeout=RPC_TIMEOUT
             )
         except Exception as error:  # a codec's, too
             if not is_not_found(error):
@@ -144,11 +148,11 @@ def _is_unknown_to_temporal() -> bool:
     return bool(why and (why.not_found or why.timed_out) and not activity.is_worker_shutdown())
 
 
-def _outcome_of(ours: _Activity) -> list[Any]:
+def _outcome_of(ours: _Activity) -> tuple[Detached, RawValue]:
     id, task = ours.beat.info.activity_id, ours.task
     if not task.cancelled() and (error := task.exception()) is None:
-        return [Detached(id), task.result()]
+        return Detached(id), task.result()
     if not task.cancelled() and isinstance(error, ApplicationError) and error.non_retryable:
         failure = Failure(error.type or "", error.message)
-        return [Detached(id, error=failure, retry_in=messages.retry_in(error))]
-    return [Detached(id)]
+        return Detached(id, error=failure, retry_in=messages.retry_in(error)), NOTHING
+    return Detached(id), NOTHING

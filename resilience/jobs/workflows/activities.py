@@ -70,10 +70,10 @@ class Activities:
                 waits = [next_in + 2, RECONNECT_TIME]  # the first timer may end in another outage
         return False
 
-    def _receive(self, packed: RawValue, result: RawValue = messages.NOTHING) -> None:
+    def _receive(self, packed: RawValue, result: RawValue) -> None:
         news = messages.unpack(Detached, packed)
         if news.next_in is None or news.activity_id not in self._news:
-            self._news[news.activity_id] = news, None if result is messages.NOTHING else result
+            self._news[news.activity_id] = news, result if result.payload.data else None
 
 
 def raise_cause(error: FailureError) -> NoReturn:

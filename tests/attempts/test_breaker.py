@@ -1,0 +1,66 @@
+import pytest
+
+from resilience import Policy
+from resilience.attempts.breaker import CircuitBreaker, attempt_by_the_clock
+
+
+class Clock:
+    now = 100.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def breaker(clock):
+    return CircuitBreaker(60, clock)
+
+
+def test_an_outage_begins_and_ends_once(breaker, clock):
+    assert (breaker.is_open, breaker.record_success()) == (False, None)
+    assert [breaker.record_failure(), breaker.record_failure(), breaker.is_open] == [
+        True,
+        False,
+        True,
+    ]
+    clock.now += 7
+    assert [breaker.record_success(), breaker.record_success(), breaker.is_open] == [7, None, False]
+
+
+def test_it_stops_waiting_at_its_limit_and_waits_again_in_the_next_outage(breaker, clock):
+    breaker.record_failure()
+    clock.now += 60
+    breaker.record_failure()
+    assert not breaker.is_open
+    breaker.record_success()
+    breaker.record_failure()
+    assert breaker.is_open
+
+
+def test_deferred_attempts_return_at_fifty_a_second(breaker, clock):
+    delays = [breaker.pacer.reserve() for _ in range(101)]
+    assert (delays[0], delays[-1]) == (1, pytest.approx(3))
+    clock.now += 10
+    assert breaker.pacer.reserve() == 1
+
+
+def test_recovery_counts_from_the_last_deferred_attempt(breaker, clock):
+    breaker.record_failure()
+    breaker.pacer.reserve()
+    breaker.record_success()
+    assert breaker.seconds_since_recovery(105, after_outage=False) == 4
+
+
+def test_an_outage_that_we_never_saw_ended_when_we_were_created(breaker):
+    assert breaker.seconds_since_recovery(103, after_outage=True) == 3
+
+
+@pytest.mark.parametrize(("seconds", "number"), [(0, 1), (2, 2), (5.9, 2), (6, 3), (1000, 5)])
+def test_the_budget_after_an_outage_follows_the_clock(seconds, number):
+    policy = Policy(initial_delay=2, max_retries=10)
+    assert attempt_by_the_clock(policy, ConnectionError(), seconds, at_most=5) == number
