@@ -242,13 +242,14 @@ async def is_polled(client: Client, task_queue: str) -> bool:
 
 
 async def awaits_worker(client: Client, id: str) -> bool:
-    """Whether the job is due, and no worker has taken its first task or its activity yet."""
+    """Whether the job is due, and a worker has yet to finish its workflow task or take its activity."""
     described = await client.get_workflow_handle(id).describe()
     activities = described.raw_description.pending_activities
     is_queued = any(
         each.attempt == 1 and not each.HasField("last_started_time") for each in activities
     )
-    return summary(described).state is JobState.RUNNING and (has_not_begun(described) or is_queued)
+    has_task = described.raw_description.pending_workflow_task.attempt == 1
+    return summary(described).state is JobState.RUNNING and (has_task or is_queued)
 
 
 async def started_with(client: Client, id: str) -> Start:
