@@ -41,6 +41,8 @@ T = TypeVar("T")
 
 REPORT_EVERY = 1.0
 MAX_REPORT = 2**18
+MAX_AHEAD = 24
+"""How many of a shard's items wait for admission at once. The rest have no task yet."""
 LEAVING = Deferred("Waiting", "waiting for the database or for another worker", 1)
 
 
@@ -89,6 +91,7 @@ class BatchRun:
         self._running: set[JobContext] = set()
         self._is_stopped = False
         self._leaving = asyncio.Event()
+        self._ahead = asyncio.Semaphore(MAX_AHEAD)
 
     def stop(self) -> None:
         """Let no item begin or commit. It may be called from any thread."""
@@ -132,6 +135,8 @@ class BatchRun:
         else:
             async with asyncio.TaskGroup() as group:
                 for item in items:
+                    if not self._job.lock:  # or items that wait for one key would hold up the rest
+                        await self._ahead.acquire()
                     group.create_task(self._run_item(*item))
         if self._is_stopped:  # items that saw the flag have no outcome
             self._leaving.set()
@@ -166,9 +171,9 @@ class BatchRun:
             receipt_keys, self._info.namespace, go.lineage, f"{job.name}[{index}]", job, text
         )
         json, places = self._filled.get(index, text), [self._batches.places]
-        work = Work(
-            job, json, keys, protocol.MAX_RESULT, go.map_id, go.lineage.began, places=places
-        )
+        # Shard by shard, since each shard that has news costs two workflow tasks a second.
+        since = go.lineage.began + go.number / 1000
+        work = Work(job, json, keys, protocol.MAX_RESULT, go.map_id, since, places=places)
         while not self._leaving.is_set():
             id = f"{go.map_id}[{index}]"
             bind_contextvars(job=job.name, workflow_id=id, attempt=number)
@@ -187,6 +192,7 @@ class BatchRun:
                     await asyncio.wait_for(self._leaving.wait(), delay_of(outcome))
             elif outcome.kind == "DatabaseOutage":
                 self._leaving.set()
+        self._ahead.release()  # the items that have no task yet must leave too
 
     async def _begin_item(
         self, index: int, context: JobContext, attempt: Attempt, proceed: Proceed
@@ -196,14 +202,19 @@ class BatchRun:
         try:
             if self._should_leave():
                 return LEAVING
-            self._not_begun.discard(index)
+            self._note_begun(index)
             attempt.started = self._began.setdefault(index, monotonic())
             return await proceed()
         finally:
             self._running.discard(context)
 
+    def _note_begun(self, index: int) -> None:
+        if index in self._not_begun:
+            self._not_begun.remove(index)
+            self._ahead.release()
+
     def _end_item(self, index: int, outcome: Succeeded | Failed) -> None:
-        self._not_begun.discard(index)
+        self._note_begun(index)
         took = monotonic() - self._began.pop(index, monotonic())
         if isinstance(outcome, Succeeded):
             self._unsent.results[index] = outcome.value
