@@ -226,3 +226,14 @@ def test_openapi_has_each_jobs_types():
     assert "schemas/PayJobStatus" in str(operation["responses"]["202"])
     assert "schemas/Receipt" in str(document["components"]["schemas"]["PayJobStatus"])
     assert list(operation["responses"]["422"]["content"]) == ["application/problem+json"]
+
+
+def test_the_router_finds_a_class_job(configured):
+    @job(http=True)
+    class Statement:
+        def invoke(self) -> int:
+            return 1
+
+    app = FastAPI()
+    app.include_router(jobs_router())
+    assert "/v1/jobs/Statement" in app.openapi()["paths"]

@@ -24,7 +24,7 @@ from tests.waiting import eventually, until
 
 OWNER = """
 import os, sys
-from resilience.testing.stack import LocalStack
+from resilience.devserver.stack import LocalStack
 
 with LocalStack(sys.argv[1]):
     if os.fork() == 0:
@@ -263,7 +263,7 @@ def test_when_one_server_fails_the_other_is_stopped(folder, tmp_path, monkeypatc
 
 def test_a_missing_program_names_the_extra_that_installs_it(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("resilience.testing.programs._cache", lambda: tmp_path)
+    monkeypatch.setattr("resilience.devserver.programs._cache", lambda: tmp_path)
     monkeypatch.setitem(sys.modules, "rattler", None)
     with pytest.raises(SetupError, match=r"workflow-resilience\[local\]"):
         LocalStack().start()

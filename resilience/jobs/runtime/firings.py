@@ -45,7 +45,12 @@ async def is_backfill(lineage: Lineage) -> bool:
     if lineage.began - lineage.scheduled_at.timestamp() < ON_TIME:
         return False
     client = activity.client()
-    described = await client.get_schedule_handle(lineage.schedule or "").describe()
+    try:
+        described = await client.get_schedule_handle(lineage.schedule or "").describe()
+    except RPCError as error:
+        if is_not_found(error):
+            return False
+        raise
     window = (described.schedule.policy.catchup_window or timedelta.max).total_seconds()
     if described.info.created_at > lineage.scheduled_at or described.schedule.state.paused:
         return True

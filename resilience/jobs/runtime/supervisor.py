@@ -7,7 +7,6 @@ is detached: it keeps running, and tells its workflow so, and then its outcome, 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from time import monotonic
@@ -17,11 +16,11 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
-from temporalio.service import RPCError
 
 from resilience.jobs import messages
 from resilience.jobs.messages import NOTHING, Detached
 from resilience.jobs.status import Failure
+from resilience.policy.faults import is_transient
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.heartbeats import Heartbeat, Heartbeats
 
@@ -115,9 +114,10 @@ class Supervisor:
                 )
 
     async def _is_temporal_up(self) -> bool:
-        with suppress(RPCError):
+        try:
             return await self._client.service_client.check_health(timeout=RPC_TIMEOUT)
-        return False
+        except Exception as error:  # a proxy may refuse this call, and that is an answer too
+            return not is_transient(error)
 
     async def _signal(self, ours: _Activity) -> bool:
         """False if Temporal could not be reached."""
