@@ -88,22 +88,20 @@ class FairQueue:
     def admit(self) -> None:
         """Give the free places to waiters."""
         while self._waiting:
-            group = min(self._waiting, key=lambda g: (self._shares[g], self._waiting[g][0][0]))
+            group = min(self._waiting, key=self._shares.__getitem__)
             if self.running >= self.limit and not (self._one_each and group not in self._shares):
                 return
-            *_, turn = heapq.heappop(self._waiting[group])
-            if not self._waiting[group]:
-                del self._waiting[group]
+            *_, turn = heapq.heappop(waiters := self._waiting.pop(group))
+            if waiters:  # it goes to the end, so groups with equal shares take turns
+                self._waiting[group] = waiters
             if not turn.cancelled():
                 self._take(group)
                 turn.set_result(None)
 
-    def has_older(self, since: float, at_least: int) -> bool:
-        """Whether that many attempts, waiting or deferred, began before `since`."""
+    def has_older(self, group: str, since: float, at_least: int) -> bool:
+        """Whether that many of the group, waiting or deferred, began before `since`."""
         now = monotonic()
-        older = sum(
-            s < since and not t.done() for each in self._waiting.values() for s, _, t in each
-        )
+        older = sum(s < since and not t.done() for s, _, t in self._waiting.get(group, ()))
         deferred = (
             1 for began, overdue in self.deferred.values() if began < since and overdue > now
         )
@@ -180,24 +178,26 @@ class Admission:
         held = []
         try:
             for queue in queues:
-                if not await self._acquire(queue, group, since, attempt):
+                # Jobs keep their order whatever their names. Each map takes turns with them.
+                its_group = "" if queue.in_order and attempt.slot else group
+                if not await self._acquire(queue, its_group, since, attempt):
                     deferred = self.defer(attempt, queue.what)
                     if queue.in_order and attempt.slot:
                         overdue = monotonic() + deferred.delay + 2 * SHORT_WAIT
                         queue.deferred[attempt.workflow_id] = since, overdue
                     return deferred
-                held.append(queue)
+                held.append((queue, its_group))
             self.stop_waiting(attempt)
             return await proceed()
         finally:
-            for queue in held:
-                queue.release(group)
+            for queue, its_group in held:
+                queue.release(its_group)
 
     async def _acquire(self, queue: FairQueue, group: str, since: float, attempt: Attempt) -> bool:
         slot = attempt.slot
         if slot and queue.in_order:
             queue.deferred.pop(attempt.workflow_id, None)
-            if queue.has_older(since, max(self._room(slot.kind), 1)):
+            if queue.has_older(group, since, max(self._room(slot.kind), 1)):
                 return False
         if queue.try_acquire(group):
             return True

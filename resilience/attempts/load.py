@@ -12,6 +12,7 @@ import time
 import types
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Generator
+from math import inf
 from typing import Any
 
 from resilience.attempts.admission import FairQueue
@@ -21,6 +22,8 @@ MAX_LAG = 0.05
 RAISE_AFTER = 0.5
 """How long the loop must keep up before a job that uses the CPU gets one more place."""
 FIRST_LIMIT = 4
+MAX_STANDSTILL, MAX_LONG = 2.0, 8
+"""Behind long bodies, another may start after this many seconds, while fewer than this many run."""
 SHORT_SWITCH_INTERVAL = 0.0005
 
 
@@ -74,6 +77,8 @@ class LoadLimiter:
         self._meters: set[Meter] = set()
         self._used = defaultdict[str, float](float)
         self._changed_at = 0.0
+        self._blamed: dict[str, tuple[float, float]] = {}
+        """By job: when it last made the loop late, and by how much."""
         self._switch_interval: float | None = None
         self._last: tuple[float, float] | None = None
 
@@ -114,26 +119,37 @@ class LoadLimiter:
 
     def _adjust(self) -> None:
         assert self._last
-        interval, cpu = time.monotonic() - self._last[0], time.process_time() - self._last[1]
-        is_late = interval - INTERVAL > MAX_LAG
-        self.stalled += interval - INTERVAL if is_late else 0
+        now = time.monotonic()
+        interval, cpu = now - self._last[0], time.process_time() - self._last[1]
+        lag = interval - INTERVAL if interval - INTERVAL > MAX_LAG else 0
+        self.stalled += lag
         for meter in self._meters:
             self._count(meter)
         used, self._used = self._used, defaultdict(float)
         large_share = max(cpu, interval / 5) / (2 * len(used) or 1)
-        may_raise = time.monotonic() - self._changed_at > RAISE_AFTER
-        if is_late or may_raise:
-            self._changed_at = time.monotonic()
-        has_free_core = cpu < 0.9 * max(os.cpu_count() or 0, 2) * interval
+        may_raise = now - self._changed_at > RAISE_AFTER
+        if lag or may_raise:
+            self._changed_at = now
+        may_raise &= cpu < 0.9 * max(os.cpu_count() or 0, 2) * interval
         for name, queue in self._queues.items():
-            if used[name] < large_share:
+            blamed_at, blamed_for = self._blamed.get(name, (-inf, 0))
+            if used[name] >= large_share and lag:
+                self._blamed[name] = now, lag
+                queue.limit = min(queue.limit, queue.running) // 2
+            elif now - blamed_at < blamed_for / 5:
+                continue  # even one body blocks the loop, so the loop gets some time to itself
+            elif used[name] < large_share and now - blamed_at > blamed_for:
                 queue.limit = max(FIRST_LIMIT, 2 * min(queue.limit, queue.running))
-            elif is_late:
-                queue.limit = max(1, min(queue.limit, queue.running) // 2)
-            elif queue.running >= queue.limit and may_raise and has_free_core:
+            elif not queue.limit or (queue.running >= queue.limit and may_raise):
                 queue.limit += 1
+            if (
+                lag < 1
+                and queue.seconds_at_a_standstill() > MAX_STANDSTILL
+                and queue.running < MAX_LONG
+            ):
+                queue.limit = max(queue.limit, queue.running + 1)
             queue.admit()
-        self._share_the_gil(is_late)
+        self._share_the_gil(lag > 0)
         self._last = None
-        if self._meters or any(queue.running for queue in self._queues.values()):
+        if self._meters or any(q.running or not q.limit for q in self._queues.values()):
             self._schedule()

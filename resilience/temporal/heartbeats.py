@@ -34,6 +34,8 @@ class Heartbeat:
     details: Callable[[], Sequence[Any]] = tuple
     stop: Callable[[], object] | None = None
     """Called if the thread finds that the workflow no longer wants the activity."""
+    parent_id: str | None = None
+    """A workflow whose cancellation stops the activity too, without waiting for a workflow task."""
     is_detached: bool = False
     """Temporal may have timed the activity out, and then sends it no cancellation."""
     due: float = field(default_factory=lambda: monotonic() + EVERY)  # most never need one
@@ -79,12 +81,8 @@ class Heartbeats:
             for beat in due:
                 with suppress(Exception):  # the activity, the worker or its loop has just ended
                     await self._beat(beat, is_blocked)
-            # A cancellation comes in a heartbeat's reply, and then through the event loop.
             if checking is None or checking.done():
-                deaf = [
-                    b for b in self.running.copy() if is_blocked or b.info.is_local or b.is_detached
-                ]
-                checking = asyncio.create_task(self._look_for_cancellations(deaf))
+                checking = asyncio.create_task(self._look_for_cancellations(is_blocked))
 
     async def _beat(self, beat: Heartbeat, is_blocked: bool) -> None:
         timeout = beat.info.heartbeat_timeout
@@ -99,13 +97,21 @@ class Heartbeats:
         if has_changed and not is_blocked:
             asyncio.run_coroutine_threadsafe(self.send(beat), self._loop)
 
-    async def _look_for_cancellations(self, beats: list[Heartbeat]) -> None:
-        for beat in beats:
-            if beat.stop and beat in self.running and beat.checked <= monotonic() - EVERY:
+    async def _look_for_cancellations(self, is_blocked: bool) -> None:
+        parents: dict[str | None, bool] = {None: False}
+        due = [b for b in self.running.copy() if b.stop and b.checked <= monotonic() - EVERY / 2]
+        for beat in due:
+            with suppress(Exception):
+                if beat.parent_id and beat.parent_id not in parents:
+                    parents[beat.parent_id] = await is_cancel_requested(
+                        self._client, beat.parent_id
+                    )
                 beat.checked = monotonic()
-                with suppress(Exception):
-                    if await self._is_unwanted(beat) and (stop := beat.stop) is not None:
-                        stop()
+                # The SDK's own cancellation comes in a heartbeat's reply, and through the event loop.
+                is_deaf = is_blocked or beat.info.is_local or beat.is_detached
+                is_unwanted = parents[beat.parent_id] or (is_deaf and await self._is_unwanted(beat))
+                if is_unwanted and (stop := beat.stop) is not None:
+                    stop()
 
     def _loop_blocked_for(self) -> float:
         if self._asked_loop_at is None:
@@ -138,3 +144,15 @@ class Heartbeats:
             or described.workflow_extended_info.cancel_requested
             or (bool(same_type) and not is_ours and not info.is_local)
         )
+
+
+async def is_cancel_requested(client: Client, id: str) -> bool:
+    """Whether the workflow is running, and has been asked to cancel."""
+    try:
+        described = await client.get_workflow_handle(id).describe(rpc_timeout=timedelta(seconds=5))
+    except RPCError:
+        return False
+    return (
+        described.raw_description.workflow_extended_info.cancel_requested
+        and not described.close_time
+    )

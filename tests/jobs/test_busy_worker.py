@@ -44,6 +44,18 @@ JOBS = """
             pass
         note(n)
 
+    @job
+    async def block(n: int) -> None:
+        note(n)
+        time.sleep(1)
+
+    @job
+    def spin(seconds: float) -> None:
+        note(seconds)
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
+            pass
+
     @job(max_retries=0)
     def forking() -> int:
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
@@ -72,16 +84,24 @@ async def test_a_job_that_blocks_the_loop_costs_no_heartbeat_and_no_timeout(work
     assert (await neighbour.result(60), await blocking.result(60)) == ("done", None)
 
 
-async def test_a_busy_map_shows_its_progress_and_stops_when_cancelled(worker, jobs):
+@pytest.mark.parametrize(("name", "count"), [("crunch", 5000), ("block", 80)])
+async def test_a_busy_map_shows_its_progress_and_stops_when_cancelled(worker, jobs, name, count):
     async def progress():
         return (await handle.progress()).succeeded
 
-    handle = await jobs.map("crunch", range(5000))
+    handle = await jobs.map(name, range(count))
     await eventually(progress, 60)
     await handle.cancel()
     with pytest.raises(JobCancelled):
         await jobs.handle(handle.id).result(60)
-    assert await progress() <= len(runs()) == len(set(runs())) < 2500
+    assert await progress() <= len(runs()) == len(set(runs())) < count / 2
+
+
+async def test_a_short_job_passes_long_ones_of_its_name_that_use_the_cpu(worker, jobs):
+    for _ in range(4):
+        await jobs.run("spin", 100)
+    await eventually(runs)
+    await (await jobs.run("spin", 0.01)).result(60)
 
 
 async def test_a_childs_sigterm_ends_the_child_and_not_the_worker(worker, jobs):
@@ -93,13 +113,14 @@ async def test_an_outage_of_temporal_loses_no_attempt(project, jobs):
     """One job ends in the outage, two after it, and so do a map's items."""
     with LocalStack() as own:
         project.environment = {"RESILIENCE_TEMPORAL__ADDRESS": own.temporal.address}
+        project.write("settings.toml", "[worker]\nshutdown_grace = 3")
         project.write("activities.py", JOBS)
         worker = project.worker()
         configure(temporal={"address": own.temporal.address}, postgres={})
         async with type(jobs).connect(task_queue="resilience") as jobs:
-            during, after, failing = [await jobs.run("held", n) for n in (1, -1, 0)]
+            during, after, failing, moved = [await jobs.run("held", n) for n in (1, -1, 0, 4)]
             items = await jobs.map("held", [2, 3])
-            await eventually(lambda: len(runs()) == 5)
+            await eventually(lambda: len(runs()) == 6)
             own.temporal.stop()
             for n in (1, 2):
                 Path(f"finish-{n}").touch()
@@ -107,14 +128,21 @@ async def test_an_outage_of_temporal_loses_no_attempt(project, jobs):
             own.temporal.start()
             assert await during.result(60) == 1
             await asyncio.sleep(8)  # past the time that a worker has to reconnect
-            for n in (-1, 0, 3):
+            for n in (-1, 0):
                 Path(f"finish-{n}").touch()
             assert await after.result(60) == -1
             with pytest.raises(Exception, match="ZeroDivisionError"):
                 await failing.result(60)
+            project.worker()
+            worker.terminate()  # one item ends within the grace, and one job does not
+            Path("finish-3").touch()
             assert (await items.wait(60)).succeeded == 2
+            assert await asyncio.to_thread(worker.wait, 60) == 0
+            Path("finish-4").touch()
+            assert await moved.result(60) == 0
             assert sorted([item.index async for item in items.results()]) == [0, 1]
-    assert (len(runs()), "WorkerLost" in worker.output) == (5, False)
+    assert sorted(map(int, runs())) == [-1, 0, 1, 2, 3, 4, 4]
+    assert "WorkerLost" not in worker.output
 
 
 async def test_sync_jobs_that_only_wait_overlap_widely(jobs, working):
@@ -190,6 +218,23 @@ async def test_exclusive_jobs_on_one_key_run_in_order(jobs, working):
         finish.set()
         await asyncio.gather(*(handle.result(60) for handle in [first, *handles]))
     assert order == list(range(15))
+
+
+async def test_a_job_takes_its_turn_on_a_key_that_a_map_keeps_busy(jobs, working):
+    order = []
+
+    @job(exclusive=True)
+    async def append(n: int) -> None:
+        order.append(n)
+        await asyncio.sleep(0.05)
+
+    async with working(append):
+        items = await jobs.map(append, range(1000))
+        await eventually(lambda: order)
+        await (await jobs.run(append, -1)).result(60)
+        await items.cancel()
+        await items.wait(60)
+    assert order.index(-1) < 300
 
 
 async def test_outbox_rows_stay_in_the_table_while_temporal_has_a_backlog(jobs, working, sql):

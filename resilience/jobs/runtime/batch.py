@@ -36,6 +36,7 @@ from resilience.telemetry.retries import job_ended
 from resilience.temporal.activity_host import delay_of, result_of
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.failures import describe_with_converter
+from resilience.temporal.heartbeats import is_cancel_requested
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class Batches:
         try:
             run = BatchRun(self, job, batch, done)
             return await self.activities.supervisor.run(
-                run.run(left), lambda: [list(done)], run.stop
+                run.run(left), lambda: [list(done)], run.stop, batch.go.map_id
             )
         finally:
             self._shards.release(batch.go.map_id)
@@ -124,6 +125,8 @@ class BatchRun:
         return messages.pack(Report())
 
     async def _run_all(self, items: list[protocol.Item]) -> None:
+        if await is_cancel_requested(activity.client(), self._batch.go.map_id):
+            self.stop()
         if self._should_leave() or not await self._fill_defaults(items):
             self._leaving.set()
         elif self._batch.one_by_one:

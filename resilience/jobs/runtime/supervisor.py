@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -45,7 +46,8 @@ class _Activity:
 class Supervisor:
     """One worker's. `watch` runs for as long as the worker does."""
 
-    def __init__(self, client: Client, heartbeats: Heartbeats) -> None:
+    def __init__(self, client: Client, heartbeats: Heartbeats, shutdown_grace: float) -> None:
+        self._shutdown_grace = shutdown_grace
         self._client, self._heartbeats = client, heartbeats
         self._running: set[_Activity] = set()
         self._ended: deque[_Activity] = deque()
@@ -55,6 +57,7 @@ class Supervisor:
         work: Coroutine[Any, Any, RawValue],
         details: Callable[[], Sequence[Any]],
         flag_cancelled: Callable[[], object],
+        parent_id: str | None = None,
     ) -> RawValue:
         """Run `work` as the current activity. The two callbacks are called from another thread."""
         task = asyncio.create_task(work)
@@ -64,7 +67,7 @@ class Supervisor:
             flag_cancelled()
             task.get_loop().call_soon_threadsafe(task.cancel)
 
-        ours = _Activity(beat := Heartbeat(activity.info(), details, stop), task)
+        ours = _Activity(beat := Heartbeat(activity.info(), details, stop, parent_id), task)
         self._heartbeats.running.add(beat)
         self._running.add(ours)
         if own := asyncio.current_task():  # which ends once the SDK has sent the outcome
@@ -76,6 +79,8 @@ class Supervisor:
                 except asyncio.CancelledError:
                     if _is_unknown_to_temporal() and not beat.info.is_local:
                         beat.is_detached = True
+                        at_shutdown = asyncio.create_task(self._stop_at_shutdown(beat))
+                        task.add_done_callback(partial(_cancel, at_shutdown))
                     elif beat.stop:
                         stop()
                     else:
@@ -90,6 +95,13 @@ class Supervisor:
             if (task.cancelled() or task.exception()) and details() != beat.sent:
                 await self._heartbeats.send(beat)  # the next attempt begins with these
         return task.result()
+
+    async def _stop_at_shutdown(self, beat: Heartbeat) -> None:
+        """The SDK cancels an activity only once, and a detached one has had that."""
+        await activity.wait_for_worker_shutdown()
+        await asyncio.sleep(self._shutdown_grace)
+        if beat.stop:
+            beat.stop()
 
     async def watch(self) -> None:
         answered = monotonic()
@@ -141,6 +153,10 @@ class Supervisor:
         elif not ours.ended:
             ours.signal_at = monotonic() + interval
         return True
+
+
+def _cancel(task: "asyncio.Task[None]", _: object) -> None:
+    task.cancel()
 
 
 def _is_unknown_to_temporal() -> bool:

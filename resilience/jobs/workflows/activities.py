@@ -1,6 +1,7 @@
 """How our workflows call their activities, and read what comes back."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -28,13 +29,15 @@ class Activities:
     def __init__(self) -> None:
         self._news: dict[str, tuple[Detached, RawValue | None]] = {}
 
-    async def execute(self, name: str, args: list[RawValue], **options: Any) -> RawValue | None:
+    async def execute(
+        self, name: str, args: Callable[[], list[RawValue]], **options: Any
+    ) -> RawValue | None:
         """None if the worker was lost. Raises the activity's own error."""
         while True:
             try:
                 result: RawValue | None = await workflow.execute_activity(
                     name,
-                    args=args,
+                    args=args(),
                     result_type=RawValue,
                     heartbeat_timeout=HEARTBEAT_TIMEOUT,
                     retry_policy=DEFERRALS_ONLY,

@@ -188,10 +188,11 @@ class JobRun:
             stop_if_cancelled()
             attempt, elapsed = self.lineage.attempt, workflow.time() - began
             request = Request(self.name, self.lineage, step, attempt, elapsed, False, max_result)
+            args = [messages.pack(replace(request, omits_previous=omits_previous)), *values]
             try:
                 result = await self.activities.execute(
                     messages.STEP,
-                    [messages.pack(replace(request, omits_previous=omits_previous)), *values],
+                    args.copy,
                     activity_id=f"{step.id}#{attempt}",
                     summary=step.job,
                     # The worker enforces the job's own timeout. This leaves room for admission.

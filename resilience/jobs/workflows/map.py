@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from temporalio import workflow
 from temporalio.common import RawValue, VersioningBehavior
@@ -189,10 +190,9 @@ class ShardWorkflow:
         total = sum(1 for _ in protocol.split(messages.text(items)))
         while len(self.succeeded) < total:
             stop_if_cancelled()
-            batch = Batch(go, list(self.succeeded), one_by_one=crashes >= 2)
             result = await self.activities.execute(
                 protocol.BATCH,
-                [messages.pack(batch), items],
+                partial(self._batch_arguments, go, items, one_by_one=crashes >= 2),
                 summary=go.job,
                 start_to_close_timeout=timedelta(days=90),  # the worker enforces each item's own
             )
@@ -210,6 +210,11 @@ class ShardWorkflow:
                 crashes = 0
             await workflow.sleep(workflow.random().uniform(0.001, 5 if crashes > 1 else 0.002))
         return lost
+
+    def _batch_arguments(
+        self, go: StartShard, items: RawValue, *, one_by_one: bool
+    ) -> list[RawValue]:
+        return [messages.pack(Batch(go, list(self.succeeded), one_by_one)), items]
 
     def _note(self, report: Report) -> None:
         """An item's first outcome stands: a worker that was given up for dead may yet report."""
