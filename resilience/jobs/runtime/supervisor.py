@@ -18,10 +18,12 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
+from resilience.attempts.attempt import Deferred
 from resilience.jobs import messages
 from resilience.jobs.messages import NOTHING, Detached
 from resilience.jobs.status import Failure
 from resilience.policy.faults import is_transient
+from resilience.temporal.activity_host import result_of
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.heartbeats import Heartbeat, Heartbeats
 
@@ -94,6 +96,10 @@ class Supervisor:
                 self._ended.append(ours)
             if (task.cancelled() or task.exception()) and details() != beat.sent:
                 await self._heartbeats.send(beat)  # the next attempt begins with these
+            if (
+                task.cancelled() and not activity.is_cancelled()
+            ):  # we heard of it before the SDK did
+                result_of(Deferred("Waiting", "waiting for its cancellation", 1))
         return task.result()
 
     async def _stop_at_shutdown(self, beat: Heartbeat) -> None:
