@@ -63,7 +63,7 @@ async def run_job(input: RawValue) -> RawValue:
     except asyncio.CancelledError:
         outcome = "cancelled"
         raise
-    except workflow.ContinueAsNewError:
+    except (workflow.ContinueAsNewError, GeneratorExit):  # the job goes on, here or elsewhere
         outcome = ""
         raise
     finally:
