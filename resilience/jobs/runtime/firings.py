@@ -42,7 +42,8 @@ async def previous_result(lineage: Lineage, *, may_overlap: bool) -> str:
 async def is_backfill(lineage: Lineage) -> bool:
     """Whether somebody asked for this firing, rather than Temporal catching up after a downtime."""
     assert lineage.scheduled_at
-    if lineage.began - lineage.scheduled_at.timestamp() < ON_TIME:
+    late_by = lineage.began - lineage.scheduled_at.timestamp()
+    if late_by < ON_TIME:
         return False
     client = activity.client()
     try:
@@ -54,7 +55,7 @@ async def is_backfill(lineage: Lineage) -> bool:
     window = (described.schedule.policy.catchup_window or timedelta.max).total_seconds()
     if described.info.created_at > lineage.scheduled_at or described.schedule.state.paused:
         return True
-    if lineage.began - lineage.scheduled_at.timestamp() > window + ON_TIME:
+    if late_by > window + ON_TIME:
         return True
     before = datetime.fromtimestamp(lineage.began - ON_TIME, UTC)
     overtaken = (

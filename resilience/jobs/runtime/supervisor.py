@@ -5,7 +5,6 @@ is detached: it keeps running, and tells its workflow so, and then its outcome, 
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -52,7 +51,7 @@ class Supervisor:
         self._shutdown_grace = shutdown_grace
         self._client, self._heartbeats = client, heartbeats
         self._running: set[_Activity] = set()
-        self._ended: deque[_Activity] = deque()
+        self._ended: list[_Activity] = []
 
     async def run(
         self,
@@ -85,8 +84,6 @@ class Supervisor:
                         task.add_done_callback(partial(_cancel, at_shutdown))
                     elif beat.stop:
                         stop()
-                    else:
-                        await asyncio.sleep(0)  # it is already stopping
         finally:
             beat.stop, beat.due = None, monotonic() + IN_FLIGHT
             self._running.discard(ours)
@@ -96,9 +93,7 @@ class Supervisor:
                 self._ended.append(ours)
             if (task.cancelled() or task.exception()) and details() != beat.sent:
                 await self._heartbeats.send(beat)  # the next attempt begins with these
-            if (
-                task.cancelled() and not activity.is_cancelled()
-            ):  # we heard of it before the SDK did
+            if task.cancelled() and not activity.is_cancelled():  # the SDK has yet to hear
                 result_of(Deferred("Waiting", "waiting for its cancellation", 1))
         return task.result()
 
@@ -125,11 +120,11 @@ class Supervisor:
                     if each.beat.is_detached and each.signal_at <= answered
                 ]
                 await asyncio.gather(*map(self._signal, due))
-                self._ended = deque(
+                self._ended = [
                     each
                     for each in self._ended
                     if each.beat.is_detached or each.ended > answered - IN_FLIGHT
-                )
+                ]
 
     async def _is_temporal_up(self) -> bool:
         try:
