@@ -10,8 +10,8 @@ from time import monotonic
 from typing import Any
 
 from temporalio import activity
-from temporalio.api.common.v1 import Payload, WorkflowExecution
-from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionRequest
+from temporalio.api.common.v1 import Payload, Payloads
+from temporalio.api.workflowservice.v1 import RecordActivityTaskHeartbeatRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
@@ -22,6 +22,7 @@ from resilience.temporal.sdk_internals import RecordHeartbeat
 TICK = 0.1
 EVERY = 1.0
 BLOCKED_AFTER = 0.9
+RPC_TIMEOUT = timedelta(seconds=5)
 HUNG_AFTER = 900.0
 """A worker whose event loop has been blocked for this long is left to time out."""
 
@@ -31,7 +32,7 @@ class Heartbeat:
     """One running activity. Its callbacks are called from the heartbeat thread."""
 
     info: activity.Info
-    details: Callable[[], Sequence[Any]] = tuple
+    details: Callable[[], list[Any]] = list
     stop: Callable[[], object] | None = None
     """Called if the thread finds that the workflow no longer wants the activity."""
     parent_id: str | None = None
@@ -39,9 +40,13 @@ class Heartbeat:
     is_detached: bool = False
     """Temporal may have timed the activity out, and then sends it no cancellation."""
     due: float = field(default_factory=lambda: monotonic() + EVERY)  # most never need one
-    sent: Sequence[Any] = ()
+    sent: list[Any] = field(default_factory=list)
     payloads: Sequence[Payload] = ()
     checked: float = field(default_factory=monotonic)
+
+    @property
+    def has_news(self) -> bool:
+        return self.details() != self.sent
 
 
 class Heartbeats:
@@ -69,6 +74,20 @@ class Heartbeats:
         beat.payloads, beat.sent = await converter.encode(details) if details else (), details
         self._record(info.task_token, beat.payloads)
 
+    async def has_timed_out(self, beat: Heartbeat) -> bool:
+        """Send a heartbeat past the SDK, which would keep Temporal's answer to itself."""
+        await self.send(beat)
+        request = RecordActivityTaskHeartbeatRequest(
+            namespace=beat.info.namespace,
+            task_token=beat.info.task_token,
+            details=Payloads(payloads=beat.payloads),
+        )
+        try:
+            await self._client.workflow_service.record_activity_task_heartbeat(request, retry=True)
+        except RPCError as error:
+            return is_not_found(error)
+        return False
+
     async def _run(self) -> None:
         """Beside CPU-bound threads all I/O is slow, so the heartbeats come before anything else."""
         checking: asyncio.Task[None] | None = None
@@ -89,7 +108,7 @@ class Heartbeats:
         beat.due = monotonic() + min(timeout.total_seconds() / 3 if timeout else EVERY, EVERY)
         if beat.info.is_local:  # which can't heartbeat
             return
-        has_changed = beat.details() != beat.sent
+        has_changed = beat.has_news
         if has_changed and not self._client.data_converter.payload_codec:
             await self.send(beat)
             return
@@ -123,14 +142,11 @@ class Heartbeats:
     async def _is_unwanted(self, beat: Heartbeat) -> bool:
         """Whether the workflow has ended, is to be cancelled, or has begun another attempt."""
         info = beat.info
-        execution = WorkflowExecution(
-            workflow_id=info.workflow_id or "", run_id=info.workflow_run_id or ""
+        handle = self._client.get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
         )
-        request = DescribeWorkflowExecutionRequest(namespace=info.namespace, execution=execution)
         try:
-            described = await self._client.workflow_service.describe_workflow_execution(
-                request, timeout=timedelta(seconds=5)
-            )
+            described = (await handle.describe(rpc_timeout=RPC_TIMEOUT)).raw_description
         except RPCError as error:
             return is_not_found(error)
         same_type = [
@@ -149,7 +165,7 @@ class Heartbeats:
 async def is_cancel_requested(client: Client, id: str) -> bool:
     """Whether the workflow is running, and has been asked to cancel."""
     try:
-        described = await client.get_workflow_handle(id).describe(rpc_timeout=timedelta(seconds=5))
+        described = await client.get_workflow_handle(id).describe(rpc_timeout=RPC_TIMEOUT)
     except RPCError:
         return False
     return (

@@ -34,8 +34,8 @@ JOBS = """
         return "done"
 
     @job(max_retries=0)
-    async def blocking() -> None:
-        time.sleep(13)
+    async def blocking(seconds: float = 13) -> None:
+        time.sleep(seconds)
 
     @job
     def crunch(n: int) -> None:
@@ -82,6 +82,37 @@ async def test_a_job_that_blocks_the_loop_costs_no_heartbeat_and_no_timeout(work
     await eventually(runs)
     blocking = await jobs.run("blocking")
     assert (await neighbour.result(60), await blocking.result(60)) == ("done", None)
+
+
+async def test_a_job_that_times_out_before_a_blocked_worker_begins_it_runs_once(
+    served, jobs, working
+):
+    """Another worker runs the workflows, so they notice the timeouts."""
+
+    async def is_scheduled():
+        return all([(await handle.status()).step for handle in handles])
+
+    @job(max_retries=0)
+    async def blocking(seconds: float) -> None: ...
+
+    @job(max_retries=0)
+    async def held(n: int) -> int: ...
+
+    @job
+    def crunch(n: int) -> None: ...
+
+    served.write("activities.py", JOBS)
+    async with working(blocking, held, crunch, no_remote_activities=True):
+        handles = [await jobs.run(blocking, 18)]
+        await eventually(is_scheduled)
+        for n in range(1, 17):
+            Path(f"finish-{n}").touch()
+            handles.append(await jobs.run(held if n % 2 else crunch, n))
+        await eventually(is_scheduled)
+        served.start("worker")
+        for handle in handles:
+            await handle.result(90)
+    assert sorted(map(int, runs())) == list(range(1, 17))
 
 
 @pytest.mark.parametrize(("name", "count"), [("crunch", 5000), ("block", 80)])

@@ -119,7 +119,7 @@ class JobActivities:
 
         with bound_contextvars(job=job.name, workflow_id=context.id, attempt=request.attempt):
             details = partial(_heartbeat_details, attempt, context)
-            return await self.supervisor.run(run(), details, context.cancellation.set)
+            return await self.supervisor.run(run, details, context.cancellation.set)
 
     def _context_for(self, job: Job, request: Request, previous: str) -> JobContext:
         try:

@@ -70,7 +70,7 @@ class Batches:
         try:
             run = BatchRun(self, job, batch, done)
             return await self.activities.supervisor.run(
-                run.run(left), lambda: [list(done)], run.stop, batch.go.map_id
+                partial(run.run, left), lambda: [list(done)], run.stop, batch.go.map_id
             )
         finally:
             self._shards.release(batch.go.map_id)

@@ -5,10 +5,10 @@ is detached: it keeps running, and tells its workflow so, and then its outcome, 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
-from functools import partial
+from datetime import UTC, datetime, timedelta
 from time import monotonic
 from typing import Any
 
@@ -31,6 +31,8 @@ MIN_OUTAGE = 5.0
 IN_FLIGHT = 3.0
 """An outcome may be lost if its activity ended this long before an outage."""
 RPC_TIMEOUT = timedelta(seconds=2)
+LATE = timedelta(seconds=3)
+"""An activity that reaches us this long after its start may have timed out on the way."""
 
 
 @dataclass(eq=False)
@@ -55,20 +57,28 @@ class Supervisor:
 
     async def run(
         self,
-        work: Coroutine[Any, Any, RawValue],
-        details: Callable[[], Sequence[Any]],
+        work: Callable[[], Awaitable[RawValue]],
+        details: Callable[[], list[Any]],
         flag_cancelled: Callable[[], object],
         parent_id: str | None = None,
     ) -> RawValue:
         """Run `work` as the current activity. The two callbacks are called from another thread."""
-        task = asyncio.create_task(work)
+
+        async def run_unless_timed_out() -> RawValue:
+            # The SDK takes activities even while the event loop is too busy to begin them.
+            is_late = not beat.info.is_local and datetime.now(UTC) - beat.info.started_time > LATE
+            if is_late and await self._heartbeats.has_timed_out(beat):
+                beat.is_detached = True
+                result_of(Deferred("Waiting", "waiting for a worker that is less busy"))
+            return await work()
 
         def stop() -> None:
             beat.stop = None
             flag_cancelled()
             task.get_loop().call_soon_threadsafe(task.cancel)
 
-        ours = _Activity(beat := Heartbeat(activity.info(), details, stop, parent_id), task)
+        beat = Heartbeat(activity.info(), details, stop, parent_id)
+        ours = _Activity(beat, task := asyncio.create_task(run_unless_timed_out()))
         self._heartbeats.running.add(beat)
         self._running.add(ours)
         if own := asyncio.current_task():  # which ends once the SDK has sent the outcome
@@ -81,7 +91,7 @@ class Supervisor:
                     if _is_unknown_to_temporal() and not beat.info.is_local:
                         beat.is_detached = True
                         at_shutdown = asyncio.create_task(self._stop_at_shutdown(beat))
-                        task.add_done_callback(partial(_cancel, at_shutdown))
+                        task.add_done_callback(at_shutdown.cancel)
                     elif beat.stop:
                         stop()
         finally:
@@ -89,9 +99,12 @@ class Supervisor:
             self._running.discard(ours)
         if not beat.info.is_local:
             ours.ended, ours.signal_at = monotonic(), 0
-            if not (beat.is_detached and await self._signal(ours)):
+            is_told = False
+            with suppress(asyncio.CancelledError):  # the SDK may hear of a timeout only now
+                is_told = beat.is_detached and await self._signal(ours)
+            if not is_told:
                 self._ended.append(ours)
-            if (task.cancelled() or task.exception()) and details() != beat.sent:
+            if (task.cancelled() or task.exception()) and beat.has_news:
                 await self._heartbeats.send(beat)  # the next attempt begins with these
             if task.cancelled() and not activity.is_cancelled():  # the SDK has yet to hear
                 result_of(Deferred("Waiting", "waiting for its cancellation", 1))
@@ -154,10 +167,6 @@ class Supervisor:
         elif not ours.ended:
             ours.signal_at = monotonic() + interval
         return True
-
-
-def _cancel(task: "asyncio.Task[None]", _: object) -> None:
-    task.cancel()
 
 
 def _is_unknown_to_temporal() -> bool:

@@ -17,6 +17,8 @@ from resilience.jobs.messages import Detached
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 RECONNECT_TIME = 5.0
 """How long a worker has to say that it is alive, once its activity has timed out."""
+LAST_RECONNECT_TIME = 30.0
+"""The same, if its loss would fail the job. It may only have been too busy to begin the activity."""
 # Temporal repeats only the attempts that were deferred. The rest come here to be counted.
 DEFERRALS_ONLY = RetryPolicy(
     non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
@@ -30,7 +32,12 @@ class Activities:
         self._news: dict[str, tuple[Detached, RawValue | None]] = {}
 
     async def execute(
-        self, name: str, args: Callable[[], list[RawValue]], **options: Any
+        self,
+        name: str,
+        args: Callable[[], list[RawValue]],
+        *,
+        is_last: bool = False,
+        **options: Any,
     ) -> RawValue | None:
         """None if the worker was lost. Raises the activity's own error."""
         while True:
@@ -50,7 +57,7 @@ class Activities:
                 if not isinstance(error.cause, ActivityTimeout):
                     raise_cause(error)
                 id = error.activity_id
-            if not (workflow.patched("detached-activities") and await self._has_ended(id)):
+            if not (workflow.patched("detached-activities") and await self._has_ended(id, is_last)):
                 return None
             news, result = self._news.pop(id)
             if news.error:
@@ -60,10 +67,10 @@ class Activities:
             if result is not None:
                 return result
 
-    async def _has_ended(self, id: str) -> bool:
+    async def _has_ended(self, id: str, is_last: bool) -> bool:
         """Wait for as long as the activity's worker says that it still runs."""
         workflow.set_signal_handler(messages.DETACHED, self._receive)
-        waits = [RECONNECT_TIME]
+        waits = [LAST_RECONNECT_TIME if is_last else RECONNECT_TIME]
         while waits:
             with suppress(TimeoutError):
                 await workflow.wait_condition(lambda: id in self._news, timeout=waits.pop(0))

@@ -193,6 +193,7 @@ class JobRun:
                 result = await self.activities.execute(
                     messages.STEP,
                     args.copy,
+                    is_last=self.lineage.crashes + 1 >= step.most_crashes,
                     activity_id=f"{step.id}#{attempt}",
                     summary=step.job,
                     # The worker enforces the job's own timeout. This leaves room for admission.
