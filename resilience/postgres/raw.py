@@ -151,7 +151,8 @@ class RawConnection:
         results: list[PGresult] = []
         while True:
             while (unsent := pgconn.flush()) or pgconn.is_busy():
-                if (yield READ_OR_WRITE if unsent else READ):
+                # A nearby server has often answered already, and a wait costs more than a look.
+                if (not unsent and self.has_input()) or (yield READ_OR_WRITE if unsent else READ):
                     if careful:
                         self.check_open()
                     pgconn.consume_input()

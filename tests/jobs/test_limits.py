@@ -21,6 +21,7 @@ from resilience import (
 from resilience.jobs.map import protocol
 from resilience.jobs.map.shards import shard_id
 from resilience.jobs.map.uploading import manifest_of
+from resilience.telemetry.redaction import MAX_MESSAGE
 from tests.jobs.making import every_kind, job_of
 from tests.waiting import eventually
 
@@ -35,6 +36,7 @@ async def schedule(client, queue):
 
 def test_a_shards_results_fit_in_a_history_even_if_escaping_doubles_them():
     assert 2 * protocol.MAX_ITEMS * protocol.MAX_RESULT < 0.8 * 50 * 2**20
+    assert 12 * protocol.MAX_BRIEF_ITEMS * MAX_MESSAGE < 0.8 * 50 * 2**20  # if every item fails
 
 
 async def test_a_map_waits_for_a_worker_that_has_its_job(jobs, working, client):

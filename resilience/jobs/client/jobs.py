@@ -98,7 +98,7 @@ class Jobs:
         """Run a job for each of many small items, each with its own retries and outcome.
 
         It returns once every item is stored in Temporal; if `items` raises, none runs.
-        `parallelism` is how many shards of up to 250 items run at once, over all workers.
+        `parallelism` is how many shards of up to 1,000 items run at once, over all workers.
         """
         target = Target.of(job)
         id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)

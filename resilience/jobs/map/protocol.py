@@ -21,6 +21,8 @@ MAX_SHARDS_PER_PLACE = 4
 """Shards that have only slow items left may run up to this many times the parallelism."""
 MAX_ITEMS = 250
 """In a shard. Its history stays within Temporal's 50 MB even if escaping doubles every result."""
+MAX_BRIEF_ITEMS = 1000
+"""The same, if the job returns nothing or a number. Each shard costs about 20 writes in Temporal."""
 MAX_RESULT = 2**16
 _REFUSED = '{"resilience.refused":'
 

@@ -79,7 +79,7 @@ async def start_map(
     uploads: list[asyncio.Task[None]] = []
     values = _ValueDigest(target)
     try:
-        async for shard in _shards(items):
+        async for shard in _shards(items, target):
             text = protocol.join(shard)
             digest.update(text.encode())
             if existing is None:
@@ -161,16 +161,18 @@ def _manifest_in(start: history.Start, id: str) -> Manifest:
     return manifest
 
 
-async def _shards(items: AsyncIterable[Item]) -> AsyncIterator[list[Item]]:
+async def _shards(items: AsyncIterable[Item], target: Target) -> AsyncIterator[list[Item]]:
     """The first are small, so that a short map spreads over the workers too."""
     shard: list[Item] = []
     size = sent = 0
+    is_brief = target.result.annotation in (None, type(None), bool, int, float)
+    limit = protocol.MAX_BRIEF_ITEMS if is_brief else protocol.MAX_ITEMS
     async for index, text in items:
         if (length := len(text) if text.isascii() else len(text.encode())) > messages.MAX_JSON:
             text = protocol.refused(
                 f"the input is {length:,} bytes, and the limit is {messages.MAX_JSON:,}"
             )
-        most = min(max(sent // 2, MIN_ITEMS), protocol.MAX_ITEMS)
+        most = min(max(sent // 2, MIN_ITEMS), limit)
         if shard and (size + length > MAX_SHARD or len(shard) == most):
             yield shard
             shard, size, sent = [], 0, sent + len(shard)
