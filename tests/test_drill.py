@@ -7,7 +7,7 @@ import pytest
 from resilience import AsyncDatabase
 from resilience.cli.inputs import read_inputs
 from resilience.drill import FAULTS, Drill, Harness, Timeline
-from resilience.drill.verdict import Check
+from resilience.drill.report import Check
 from resilience.errors import SetupError
 
 TWICE = "SELECT n, count(*) FROM t GROUP BY n HAVING count(*) > 1"

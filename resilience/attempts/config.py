@@ -1,11 +1,12 @@
 """The retry settings of one decorated function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
 
 from resilience import settings
+from resilience._internal.contexts import context_manager
 from resilience.errors import SettingsError
 from resilience.policy.policy import Policy
 from resilience.policy.values import explain
@@ -48,3 +49,13 @@ class RetryConfig:
             path, words = explain(error.errors()[0])
             where = f"the decorator on {self._function_name}:"
             raise SettingsError(" ".join([where, *path, words])) from None
+
+
+@context_manager
+def instant_retries() -> Generator[None]:
+    """Skip every backoff in this process. Attempts, limits and log events stay as they are."""
+    before, RetryConfig.instant = RetryConfig.instant, True
+    try:
+        yield
+    finally:
+        RetryConfig.instant = before

@@ -16,7 +16,7 @@ from resilience.attempts.attempt import (
 )
 from resilience.policy import policy as rules
 from resilience.policy.faults import is_cancellation
-from resilience.telemetry import retries as telemetry
+from resilience.telemetry import events
 
 
 async def run(attempt: Attempt, stages: Sequence[Stage], body: Proceed) -> Outcome:
@@ -39,9 +39,9 @@ async def report(attempt: Attempt, proceed: Proceed) -> Outcome:
     outcome = await proceed()
     if isinstance(outcome, Succeeded):
         if attempt.number > 1:
-            telemetry.recovered(attempt.name, attempt.number, attempt.elapsed)
+            events.recovered(attempt.name, attempt.number, attempt.elapsed)
     elif not isinstance(outcome, Deferred) and outcome.description:
-        failed = telemetry.FailedAttempt(
+        failed = events.FailedAttempt(
             attempt.name,
             attempt.number,
             int(min(attempt.policy.max_attempts, attempt.caller.max_attempts)),

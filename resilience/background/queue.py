@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, Self, TypeVar, overload
 from opentelemetry import context, trace
 
 from resilience._internal.durations import DurationLike, seconds
-from resilience.background.events import Events, Hooks
 from resilience.background.item import Item, current
 from resilience.background.state import QueueState, Signal
+from resilience.background.telemetry import Events, Hooks
 from resilience.errors import QueueFull
 
 P = ParamSpec("P")

@@ -8,8 +8,8 @@ from time import perf_counter
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from resilience.background.instruments import duration
 from resilience.background.item import Item, State, current
+from resilience.background.telemetry import duration
 from resilience.errors import ItemCancelled
 
 if TYPE_CHECKING:

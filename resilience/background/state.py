@@ -9,10 +9,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from resilience.background.events import Events
-from resilience.background.instruments import counters_for
 from resilience.background.item import Item, State
 from resilience.background.runner import Runner
+from resilience.background.telemetry import Events, counters_for
 from resilience.errors import QueueClosed, QueueFull
 
 INTERVAL = 0.05

@@ -5,18 +5,7 @@ from pathlib import Path
 
 import typer
 
-from resilience.cli import (
-    check,
-    config,
-    drill,
-    init,
-    migrate,
-    run,
-    schedules,
-    serve,
-    status,
-    worker,
-)
+from resilience.cli import drill, jobs, schedules, servers, setup
 from resilience.cli.output import tell
 from resilience.errors import SettingsError, SetupError
 
@@ -28,19 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    init.init,
-    worker.worker,
-    run.run,
-    status.status,
-    status.list_,
-    status.resume,
-    status.cancel,
-    status.retry,
-    serve.serve,
-    drill.drill,
-    migrate.migrate,
-    check.check,
-    config.config,
+    *(setup.init, servers.worker),
+    *(jobs.run, jobs.status, jobs.list_, jobs.resume, jobs.cancel, jobs.retry),
+    *(servers.serve, drill.drill, setup.migrate, setup.check, setup.config),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(schedules.app, name="schedules")

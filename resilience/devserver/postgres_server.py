@@ -8,15 +8,15 @@ import tempfile
 from functools import cached_property
 from pathlib import Path
 
-from resilience.devserver.accounts import (
+from resilience.devserver.process import LOOPBACK, Server, TetheredProcess, open_private
+from resilience.devserver.programs import (
     as_postgres_account,
     give_to_postgres_account,
     is_root,
     make_public_folder,
     postgres_account_reaches,
+    postgres_programs,
 )
-from resilience.devserver.process import LOOPBACK, Server, TetheredProcess, open_private
-from resilience.devserver.programs import postgres_programs
 from resilience.errors import SetupError
 
 _REACHABLE_HOMES = Path("/var/lib/resilience")

@@ -10,7 +10,7 @@ import psycopg
 from resilience.devserver.stack import LocalStack
 from resilience.drill.breakpoints import BreakpointProxy
 from resilience.drill.isolation import pointed_at
-from resilience.drill.timeline import Timeline
+from resilience.drill.report import Timeline
 from resilience.drill.worker_process import WorkerProcess
 from resilience.errors import SetupError
 from resilience.jobs.client.jobs import Jobs

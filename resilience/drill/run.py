@@ -11,8 +11,7 @@ from time import monotonic
 from resilience.drill.breakpoints import Moment
 from resilience.drill.faults import FAULTS, Fault
 from resilience.drill.harness import Harness
-from resilience.drill.timeline import Timeline
-from resilience.drill.verdict import Check, Outcome, Verdict
+from resilience.drill.report import Check, Outcome, Timeline, Verdict
 from resilience.errors import InvalidInput, JobFailed, SetupError
 from resilience.jobs.request import NO_INPUT, RawJson, Submission, Target
 

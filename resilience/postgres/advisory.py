@@ -19,7 +19,7 @@ from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import LockKey, as_arguments, shown
 from resilience.postgres.psycopg_internals import AnyConnection, is_in_block
 from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, RawConnection
-from resilience.telemetry import locks as telemetry
+from resilience.telemetry import events
 
 _REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
     "pooler": (
@@ -112,7 +112,7 @@ class AdvisoryLock:
             raise
         finally:
             self._timeout = timeout
-        telemetry.waited(since, acquired=acquired)
+        events.lock_waited(since, acquired=acquired)
         if not acquired:
             self._end_turn()
             raise timed_out(self._key, timeout)
@@ -214,10 +214,10 @@ class AdvisoryLock:
             self._session.abandon()
             if is_cancellation(error):
                 raise
-            telemetry.release_failed(shown(self._key), error)
+            events.release_failed(shown(self._key), error)
         else:
             if not held:
-                telemetry.lost(shown(self._key), "something else had released it")
+                events.lock_lost(shown(self._key), "something else had released it")
         finally:
             self._end_turn()
 

@@ -19,7 +19,7 @@ from resilience.postgres.keys import LockKey, shown
 from resilience.postgres.lending import ConnectionReturned, Loan, PooledConnection
 from resilience.postgres.raw import ANSWER_TIMEOUT
 from resilience.postgres.sharing import Sharing
-from resilience.telemetry import locks as telemetry
+from resilience.telemetry import events
 
 LEASE = 10
 PING_EVERY = 2.0
@@ -111,7 +111,7 @@ class Lease:
                 return
             self.lost = True
             self.session.cut()
-            telemetry.lost(shown(self.key), error)
+            events.lock_lost(shown(self.key), error)
             self.on_loss()
             if self._cancel_on_loss:
                 self.interrupted = True

@@ -16,7 +16,7 @@ from resilience.postgres.keys import LockKey, as_arguments, spellings
 from resilience.postgres.lease import TIMEOUTS, Lease, LossInterrupt
 from resilience.postgres.lending import PooledConnection
 from resilience.postgres.pool import Pool, PoolTimeout
-from resilience.telemetry import locks as telemetry
+from resilience.telemetry import events
 
 TURN = 2.0
 """How long a waiter keeps a connection before those who want other keys have their turn."""
@@ -43,7 +43,7 @@ class Locks:
             raise _timed_out(key, timeout, since)
         try:
             session, lock = await self._acquire(key, shared, timeout, since, is_async)
-            telemetry.waited(since, acquired=True)
+            events.lock_waited(since, acquired=True)
             lease = Lease(session, key, cancel_on_loss=cancel_on_loss)
             failure, we_cancelled = None, False
             holding = _holding.set(True)
@@ -127,5 +127,5 @@ async def _commit(lease: Lease) -> None:
 
 
 def _timed_out(key: LockKey, timeout: float, since: float) -> LockTimeout:
-    telemetry.waited(since, acquired=False)
+    events.lock_waited(since, acquired=False)
     return timed_out(key, timeout)

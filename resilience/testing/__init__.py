@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from resilience._internal.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from resilience.attempts.config import instant_retries
     from resilience.devserver.proxy import FaultProxy
     from resilience.devserver.stack import LocalStack
-    from resilience.testing.instant import instant_retries
 else:
     __getattr__ = lazy_names(
         __name__,
         {
-            "testing.instant": "instant_retries",
+            "attempts.config": "instant_retries",
             "devserver.proxy": "FaultProxy",
             "devserver.stack": "LocalStack",
         },

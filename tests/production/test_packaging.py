@@ -10,9 +10,12 @@ from zipfile import ZipFile
 
 import pytest
 
-from resilience.devserver.accounts import as_postgres_account, give_to_postgres_account
-from resilience.devserver.accounts import postgres_account_reaches as ordinary_user_reaches
-from resilience.devserver.programs import _from_conda_forge
+from resilience.devserver.programs import (
+    _from_conda_forge,
+    as_postgres_account,
+    give_to_postgres_account,
+)
+from resilience.devserver.programs import postgres_account_reaches as ordinary_user_reaches
 from tests.production.application import check_it_runs, succeeds
 from tests.project import ROOT, Project
 

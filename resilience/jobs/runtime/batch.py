@@ -32,7 +32,7 @@ from resilience.jobs.runtime.activities import JobActivities, unknown_job
 from resilience.jobs.runtime.executor import JobExecutor, Work
 from resilience.jobs.runtime.inputs import receipt_keys, with_generated_defaults
 from resilience.jobs.status import Failure
-from resilience.telemetry.retries import job_ended
+from resilience.telemetry.events import job_ended
 from resilience.temporal.activity_host import delay_of, result_of
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.failures import describe_with_converter

@@ -25,8 +25,8 @@ from resilience.jobs.workflows.activities import (
     stop_if_cancelled,
 )
 from resilience.telemetry import sentry
+from resilience.telemetry.events import FailedAttempt, job_ended
 from resilience.telemetry.redaction import Redacted
-from resilience.telemetry.retries import FailedAttempt, job_ended
 
 UNDECLARED = "UndeclaredSchedule"
 OTHERS_ASKED = 12

@@ -5,8 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from resilience.policy.faults.chain import causes
-from resilience.policy.faults.reading import attribute, is_a
+from resilience.policy.faults.reading import attribute, causes, is_a
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 

@@ -5,8 +5,15 @@ from traceback import walk_tb
 
 from resilience.errors import LockLost
 from resilience.policy.faults import libpq
-from resilience.policy.faults.chain import causes
-from resilience.policy.faults.reading import attribute, is_a, is_from, look_up, message, slot
+from resilience.policy.faults.reading import (
+    attribute,
+    causes,
+    is_a,
+    is_from,
+    look_up,
+    message,
+    slot,
+)
 
 _CLIENTS = {"psycopg", "psycopg2", "psycopg_pool", "asyncpg", "sqlalchemy"}
 

@@ -8,8 +8,7 @@ from contextlib import suppress
 
 from resilience.errors import Permanent, Transient
 from resilience.policy.faults import http, network, postgres, temporal
-from resilience.policy.faults.chain import members, walk, wrapped
-from resilience.policy.faults.reading import is_a
+from resilience.policy.faults.reading import is_a, members, walk, wrapped
 
 
 def is_transient(error: BaseException) -> bool:

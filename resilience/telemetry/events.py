@@ -1,11 +1,12 @@
-"""The log events of a retried call."""
+"""The log events and metrics of attempts and locks."""
 
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from resilience.policy.faults import sqlstate
 from resilience.telemetry import log, metrics
-from resilience.telemetry.redaction import Redacted
+from resilience.telemetry.redaction import Redacted, redact
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,28 @@ def recovered(job: str, attempt: int, elapsed: float) -> None:
 
 def job_ended(job: str, outcome: str, seconds: float) -> None:
     metrics.job_duration.record(seconds, {"job": job, "outcome": outcome})
+
+
+def lock_waited(since: float, *, acquired: bool) -> None:
+    metrics.lock_wait.record(
+        monotonic() - since, {"outcome": "acquired" if acquired else "timeout"}
+    )
+
+
+def lock_lost(lock: object, why: BaseException | str) -> None:
+    metrics.lock_losses.add(1)
+    log.warning(
+        "lock.lost",
+        lock=_shown(lock),
+        error=why if isinstance(why, str) else Redacted.of(why).message,
+    )
+
+
+def release_failed(lock: object, error: BaseException) -> None:
+    metrics.failed_releases.add(1)
+    log.warning("lock.release_failed", lock=_shown(lock), error=Redacted.of(error).message)
+
+
+def _shown(lock: object) -> object:
+    """A key may have been made from the running job's arguments."""
+    return lock if (shown := redact(str(lock))) == str(lock) else shown
