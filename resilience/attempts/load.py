@@ -12,6 +12,7 @@ import time
 import types
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -67,25 +68,53 @@ class Meter:
                 step, value = coroutine.throw, error
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How the process did over one interval."""
+
+    at: float
+    lag: float
+    """How late the event loop ran, or 0 if it kept up."""
+    may_raise: bool
+    """Whether it has kept up for a while, with a core to spare."""
+
+
+class JobLimit(FairQueue):
+    """One job's limit. It doubles while the job only waits, and halves when it makes the loop late."""
+
+    def __init__(self) -> None:
+        super().__init__(FIRST_LIMIT, "the worker's CPU")
+        self._blamed = Reading(-inf, 0, False)
+
+    def adjust(self, reading: Reading, *, uses_cpu: bool) -> None:
+        since_blamed = reading.at - self._blamed.at
+        if uses_cpu and reading.lag:
+            self._blamed = reading
+            self.limit = min(self.limit, self.running) // 2
+        elif since_blamed < self._blamed.lag / 5:
+            return  # even one body blocks the loop, so the loop gets some time to itself
+        elif not uses_cpu and since_blamed > self._blamed.lag:
+            self.limit = max(FIRST_LIMIT, 2 * min(self.limit, self.running))
+        elif not self.limit or (self.running >= self.limit and reading.may_raise):
+            self.limit += 1
+        is_stuck = self.seconds_at_a_standstill() > MAX_STANDSTILL and self.running < MAX_LONG
+        if is_stuck and reading.lag < 1:
+            self.limit = max(self.limit, self.running + 1)
+        self.admit()
+
+
 class LoadLimiter:
-    """A limit for each job, which doubles while the loop keeps up and halves while it does not."""
+    """Measures the event loop's lag and each job's use of the CPU, and adjusts the jobs' limits."""
 
     def __init__(self) -> None:
         self.stalled = 0.0
         """The seconds that the event loop has been blocked so far."""
-        self._queues: dict[str, FairQueue] = {}
+        self.limits = defaultdict[str, JobLimit](JobLimit)
         self._meters: set[Meter] = set()
         self._used = defaultdict[str, float](float)
         self._changed_at = 0.0
-        self._blamed: dict[str, tuple[float, float]] = {}
-        """By job: when it last made the loop late, and by how much."""
         self._switch_interval: float | None = None
         self._last: tuple[float, float] | None = None
-
-    def queue_for(self, name: str) -> FairQueue:
-        if name not in self._queues:
-            self._queues[name] = FairQueue(FIRST_LIMIT, "the worker's CPU")
-        return self._queues[name]
 
     def start(self, meter: Meter) -> None:
         self._meters.add(meter)
@@ -131,25 +160,9 @@ class LoadLimiter:
         if lag or may_raise:
             self._changed_at = now
         may_raise &= cpu < 0.9 * max(os.cpu_count() or 0, 2) * interval
-        for name, queue in self._queues.items():
-            blamed_at, blamed_for = self._blamed.get(name, (-inf, 0))
-            if used[name] >= large_share and lag:
-                self._blamed[name] = now, lag
-                queue.limit = min(queue.limit, queue.running) // 2
-            elif now - blamed_at < blamed_for / 5:
-                continue  # even one body blocks the loop, so the loop gets some time to itself
-            elif used[name] < large_share and now - blamed_at > blamed_for:
-                queue.limit = max(FIRST_LIMIT, 2 * min(queue.limit, queue.running))
-            elif not queue.limit or (queue.running >= queue.limit and may_raise):
-                queue.limit += 1
-            if (
-                lag < 1
-                and queue.seconds_at_a_standstill() > MAX_STANDSTILL
-                and queue.running < MAX_LONG
-            ):
-                queue.limit = max(queue.limit, queue.running + 1)
-            queue.admit()
+        for name, limit in self.limits.items():
+            limit.adjust(Reading(now, lag, may_raise), uses_cpu=used[name] >= large_share)
         self._share_the_gil(lag > 0)
         self._last = None
-        if self._meters or any(q.running or not q.limit for q in self._queues.values()):
+        if self._meters or any(q.running or not q.limit for q in self.limits.values()):
             self._schedule()

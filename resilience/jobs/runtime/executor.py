@@ -61,7 +61,7 @@ class Resources:
 
     def queues_for(self, job: Job, key: object, places: Sequence[FairQueue]) -> list[FairQueue]:
         """In this order, so that nothing scarce is held while waiting for something else."""
-        queues = [*places, self.load.queue_for(job.name)]
+        queues = [*places, self.load.limits[job.name]]
         if job.lock:
             queues.insert(0, self._keys.setdefault(key, FairQueue(1, LOCK, in_order=True)))
         return [*queues, self._connections[bool(job.lock)]] if job.uses_postgres else queues
