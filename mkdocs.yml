@@ -12,6 +12,9 @@ nav:
   - Tasks:
       - retries.md
       - transactions.md
+      - sqlalchemy.md
+      - django.md
+      - idempotency.md
       - locks.md
       - outages.md
       - jobs.md

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from resilience.postgres.advisory import advisory_lock
     from resilience.postgres.database import AsyncDatabase, AsyncLock, Database, Lock
     from resilience.retry.decorator import resilient
+    from resilience.retry.idempotency import idempotency_key
     from resilience.schedules.cron import Cron
     from resilience.schedules.declaration import schedule
     from resilience.settings import configure
@@ -63,6 +64,7 @@ else:
             "postgres.advisory": "advisory_lock",
             "postgres.database": "AsyncDatabase AsyncLock Database Lock",
             "retry.decorator": "resilient",
+            "retry.idempotency": "idempotency_key",
             "schedules.cron": "Cron",
             "schedules.declaration": "schedule",
             "settings": "configure",
@@ -112,6 +114,7 @@ __all__ = [
     "advisory_lock",
     "bookmark",
     "configure",
+    "idempotency_key",
     "is_transient",
     "job",
     "resilient",

@@ -161,3 +161,12 @@ async def host(request, jobs, working):
     """One way to run work, chosen with `tests.promises.hosts.on`."""
     async with Host(request.param, jobs, working) as host:
         yield host
+
+
+@pytest.fixture
+async def orm(request, host, url):
+    """A database client for `host`, chosen with `tests.promises.clients.through`."""
+    from tests.promises.clients import client_named
+
+    async with client_named(request.param, host, url) as client:
+        yield client

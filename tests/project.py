@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -43,6 +44,12 @@ class Project:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text))
+
+    def copy_application(self, name):
+        """One of `tests/applications`, on the database that is served."""
+        shutil.copytree(ROOT / "tests/applications" / name, self.folder, dirs_exist_ok=True)
+        url = self.environment["RESILIENCE_POSTGRES__URL"]
+        self.environment["DATABASE_URL"] = url.replace("postgresql:", "postgresql+asyncpg:")
 
     def run(self, *arguments, command=COMMAND, timeout=120):
         return subprocess.run(

@@ -2,6 +2,7 @@
 
 A fence with a title is written to that file. Other Python fences run in order in one process, and
 other TOML fences must be valid settings. The `$ ` lines of console fences must exit 0.
+A page about an existing application starts from its folder in `tests/applications`.
 """
 
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.project import ROOT
+from tests.waiting import until
 
 FENCE = re.compile(r'^```(\w+)(?: title="([^"\n]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -31,6 +33,8 @@ if inspect.iscoroutine(running):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_examples_run(served, page):
+    if (ROOT / "tests/applications" / page.stem).exists():
+        served.copy_application(page.stem)
     served.environment["PATH"] = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
     python, results = [], []
     for language, title, body in FENCE.findall(page.read_text()):
@@ -49,6 +53,23 @@ def test_the_examples_run(served, page):
         served.write("page.txt", "\n".join(python))
         results.append(served.python(RUN_PYTHON))
     assert [f"{r.args[-1]}\n{r.stdout}\n{r.stderr}" for r in results if r and r.returncode] == []
+    drills = [r.stdout for r in results if r and "resilience drill" in r.args[-1]]
+    assert all("under 4 of the faults" in output for output in drills)
+    if page.stem == "sqlalchemy":
+        check_the_route(served)
+
+
+def check_the_route(project):
+    assert shell(project, "alembic upgrade head").returncode == 0
+    project.worker()
+    posted = project.python("""
+        from fastapi.testclient import TestClient
+        from main import app
+        with TestClient(app) as client:
+            print(client.post("/orders").json())
+    """)
+    assert posted.returncode == 0, posted.stderr
+    until(lambda: "SUCCEEDED" in project.run("status", posted.stdout.strip()).stdout)
 
 
 def shell(project, line):

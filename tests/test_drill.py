@@ -169,3 +169,28 @@ async def test_a_lost_commit_reply_under_a_lock_is_settled_by_the_receipt(proxy,
                 proxy.drop_next_commit_reply(containing=b"resilience.seal('n")
                 await lock.once(f"n{n}", insert, n)
     assert (rows(), proxy.dropped_commit_replies) == ([0, 1, 2, 3, 4], 5)
+
+
+def test_a_setup_command_reaches_only_the_drills_server(project, drill):
+    with socket.create_server(("127.0.0.1", 0)) as production:
+        port = production.getsockname()[1]
+        project.write(
+            "make.py",
+            f"""
+            import asyncio, asyncpg, django.conf, django.db, psycopg2, pytest
+
+            url = "postgresql://app@127.0.0.1:{port}/app"
+            for connect in (psycopg2.connect, lambda url: asyncio.run(asyncpg.connect(url))):
+                with pytest.raises(Exception, match="only to its own PostgreSQL"):
+                    connect(url)
+            written_in = dict(ENGINE="django.db.backends.postgresql", HOST="127.0.0.1", PORT={port})
+            django.conf.settings.configure(DATABASES=dict(default=dict(written_in, NAME="app")))
+            django.db.connection.cursor().execute("TABLE t")
+            raise SystemExit("it found the table")
+            """,
+        )
+        result = drill("careful", [1], "--local", "--setup", "python make.py")
+        assert result.returncode == 2 and result.stderr.endswith("\nit found the table\n")
+        production.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            production.accept()

@@ -6,6 +6,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from resilience.attempts.identity import Identity
 from resilience.policy.policy import Policy
 from resilience.telemetry.redaction import Redacted, searchable
 
@@ -74,6 +75,8 @@ class Attempt:
     """None if it occupies none, as a plain call and a map item don't."""
     describe: Callable[[BaseException, object], Description] = describe
     started: float = field(default_factory=monotonic)
+    identity: Identity | None = None
+    """None for a plain call."""
     waiting_for: str | None = None
     """What holds it up at the moment, for `status` to show."""
 

@@ -25,6 +25,14 @@ for command in (
 app.add_typer(schedules.app, name="schedules")
 
 
+@app.callback()
+def before_a_command(context: typer.Context) -> None:
+    from resilience.settings.django_setup import set_up_django
+
+    if context.invoked_subcommand != "drill":  # which must first point Django at its own server
+        set_up_django()
+
+
 def main() -> None:
     # The user's modules are in the folder that they run us from.
     sys.path.insert(0, str(Path.cwd()))

@@ -20,7 +20,7 @@ from resilience.jobs.history import is_polled
 from resilience.policy.faults import is_transient
 from resilience.postgres import schema
 from resilience.postgres.connecting import Server, is_read_only
-from resilience.postgres.raw import RawConnection
+from resilience.postgres.lending import PooledConnection
 from resilience.temporal.connection import connect_options
 from resilience.worker.runtime import WorkerRuntime
 
@@ -44,7 +44,7 @@ class Finding:
 
 
 def check_code() -> tuple[list[Finding], bool]:
-    """Also whether any job takes a lock."""
+    """Also whether any job takes a lock outside a transaction."""
     findings = [Finding("ok", "settings", "every table is valid")]
     try:
         found = startable()
@@ -56,7 +56,7 @@ def check_code() -> tuple[list[Finding], bool]:
     except (SettingsError, SetupError) as error:
         return [*findings, Finding("failed", "code", str(error))], False
     code = Finding("ok", "code", f"{len(found)} jobs, units and workflows")
-    return [*findings, code], any(job.lock for job in jobs)
+    return [*findings, code], any(job.lock and not job.has_transaction for job in jobs)
 
 
 async def check_servers(needs_locks: bool) -> list[Finding]:
@@ -135,13 +135,13 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
             yield Finding(
                 "failed" if needs_locks else "warning",
                 "pooler",
-                "locks are refused through it",
+                "locks outside a job's transaction are refused through it",
                 fix,
             )
         yield await _schema(session)
 
 
-async def _schema(session: RawConnection) -> Finding:
+async def _schema(session: PooledConnection) -> Finding:
     installed, latest = await schema.installed_version(session), max(schema.migrations())
     if installed >= latest:
         if await session.fetch_value(_MAY_WRITE) == "t":

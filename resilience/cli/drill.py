@@ -17,7 +17,12 @@ def drill(
     local: Annotated[
         bool, typer.Option("--local", help="Start temporary servers to break. Required.")
     ] = False,
-    setup: Annotated[Path | None, typer.Option(help="SQL that makes your tables.")] = None,
+    setup: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE|COMMAND", help="SQL or a command that makes your tables. Repeatable."
+        ),
+    ] = None,
     check: Annotated[
         list[str] | None,
         typer.Option(metavar="SQL", help="Must return true, or no rows, at the end. Repeatable."),
@@ -50,7 +55,7 @@ def drill(
         raise SetupError(f"{inputs}: has no inputs; write one JSON value on each line")
     seed = random.randrange(10_000) if seed is None else seed
     timeline = Timeline(sys.stderr if as_json else sys.stdout)
-    verdict = asyncio.run(Drill(job, lines, seed, setup, check or (), patience).run(timeline))
+    verdict = asyncio.run(Drill(job, lines, seed, setup or (), check or (), patience).run(timeline))
     if as_json:
         entries = [asdict(entry) for entry in timeline.entries]
         print(

@@ -5,7 +5,6 @@ import runpy
 import sys
 
 from resilience import settings
-from resilience.drill.isolation import fence_psycopg
 
 if __name__ == "__main__":
     url, address = os.environ["RESILIENCE_POSTGRES__URL"], os.environ["TEMPORAL_ADDRESS"]
@@ -16,6 +15,5 @@ if __name__ == "__main__":
             "worker": {"log_level": "info"},
         }
     )
-    fence_psycopg(url)
     sys.argv[1:] = ["worker"]
     runpy.run_module("resilience", run_name="__main__")

@@ -1,15 +1,20 @@
 """Servers, a proxy, workers and a client, all of them ours to break."""
 
 import asyncio
+import os
+import sys
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Self
 
 import psycopg
 
+from resilience._internal.credentials import hide_secrets
 from resilience.devserver.stack import LocalStack
 from resilience.drill.breakpoints import BreakpointProxy
-from resilience.drill.isolation import pointed_at
+from resilience.drill.isolation import fenced_environment, pointed_at
 from resilience.drill.report import Timeline
 from resilience.drill.worker_process import WorkerProcess
 from resilience.errors import SetupError
@@ -23,7 +28,7 @@ class Harness:
     Workers reach PostgreSQL through `proxy`; `jobs` and `url` go straight to it.
     """
 
-    def __init__(self, timeline: Timeline, *, workers: int = 1, setup: Path | None = None) -> None:
+    def __init__(self, timeline: Timeline, *, workers: int = 1, setup: Sequence[str] = ()) -> None:
         self.timeline = timeline
         self._size = workers
         self._setup = setup
@@ -61,12 +66,40 @@ class Harness:
     async def _prepare_database(self) -> None:
         with closing(JobTable("default")) as table:
             await table.write("exists")  # or a fault would be spent on our own migration
-        if not self._setup:
-            return
+        for step in self._setup:
+            if _is_command(step):
+                await self._run_command(step)
+            else:
+                self._run_sql(Path(step))
+
+    def _run_sql(self, path: Path) -> None:
         try:
             with psycopg.connect(self.url, autocommit=True) as connection:
-                connection.execute(self._setup.read_text("utf-8-sig").encode())
+                connection.execute(path.read_text("utf-8-sig").encode())
         except OSError as error:
-            raise SetupError(f"{self._setup}: can't be read: {error.strerror}") from None
+            raise SetupError(f"{path}: can't be read: {error.strerror}") from None
         except (psycopg.Error, UnicodeDecodeError) as error:
-            raise SetupError(f"{self._setup}: {error}") from None
+            raise SetupError(f"{path}: {error}") from None
+
+    async def _run_command(self, command: str) -> None:
+        self.timeline.add("step", f"Running {hide_secrets(command)}")
+        environment = fenced_environment(self.url, self.stack.temporal.address)
+        # So that `python` and `alembic` are this environment's, even if it is not activated.
+        environment["PATH"] = os.pathsep.join(
+            [str(Path(sys.executable).parent), *os.get_exec_path()]
+        )
+        process = await asyncio.create_subprocess_shell(
+            command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+        )
+        output, _ = await process.communicate()
+        if process.returncode:
+            last_words = output.decode(errors="replace").splitlines()[-15:]
+            heading = f"--setup {command}: exited with status {process.returncode}"
+            raise SetupError(hide_secrets("\n".join([heading, *last_words])))
+
+
+def _is_command(step: str) -> bool:
+    """A file is SQL, unless it is a program. So is a missing file that could be nothing else."""
+    if os.path.isfile(step):  # noqa: PTH113 (`Path` raises for a command that is too long to be one)
+        return os.access(step, os.X_OK) and Path(step).read_bytes()[:2] == b"#!"
+    return " " in step.strip() or not step.lower().endswith(".sql")

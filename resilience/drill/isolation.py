@@ -2,22 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import psycopg
 from dotenv import dotenv_values
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import Conninfo
 
 from resilience import settings
-from resilience.errors import SetupError
 
 _URL = re.compile(r"\s*(postgres(?:ql)?(?:\+\w+)?)://")
 _KEYWORDS = re.compile(r"(\w+\s*=\S*\s+)*(host|hostaddr|dbname|service)\s*=")
-_LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def redirected_environment(url: str, address: str) -> dict[str, str]:
@@ -63,31 +59,11 @@ def pointed_at(url: str, address: str) -> Iterator[None]:
         settings.use_local_stack({})
 
 
-def fence_psycopg(url: str) -> None:
-    """From now on psycopg refuses any other server, such as one whose URL is written in the code."""
-    port = conninfo_to_dict(url)["port"]
-
-    def fenced(connect: Callable[..., Any]) -> Any:
-        def checked(cls: type, /, conninfo: str = "", **options: Any) -> Any:
-            given = conninfo_to_dict(conninfo) | options
-            host, hostaddr, asked = (
-                given.get(key) or os.environ.get(f"PG{key.upper()}")
-                for key in ("host", "hostaddr", "port")
-            )
-            hosts = set(str(hostaddr or host).split(","))
-            if "service" in given or not hosts <= set(_LOOPBACK) or str(asked) != port:
-                raise SetupError(
-                    "a drill connects only to its own PostgreSQL; "
-                    "take the URL from [postgres] url or from an environment variable"
-                )
-            return connect(cls, conninfo, **options)
-
-        return classmethod(checked)
-
-    kind: Any
-    for kind in (psycopg.Connection, psycopg.AsyncConnection):
-        kind.connect = fenced(kind.connect.__func__)
-    psycopg.connect = psycopg.Connection.connect
+def fenced_environment(url: str, address: str) -> dict[str, str]:
+    """For a process that runs users' code, whose drivers then refuse any other server."""
+    environment = redirected_environment(url, address)
+    paths = [str(Path(__file__).with_name("fence")), environment.get("PYTHONPATH")]
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def _replace_environment(variables: Mapping[str, str]) -> None:

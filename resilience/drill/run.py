@@ -5,7 +5,6 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from time import monotonic
 
 from resilience.drill.breakpoints import Moment
@@ -26,7 +25,8 @@ class Drill:
     inputs: Mapping[int, str]
     """JSON, by line number."""
     seed: int
-    setup: Path | None = None
+    setup: Sequence[str] = ()
+    """SQL files and commands, in order."""
     checks: Sequence[str] = ()
     patience: float = 60
 

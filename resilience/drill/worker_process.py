@@ -15,7 +15,7 @@ from typing import Any
 from resilience import settings
 from resilience._internal.credentials import hide_secrets
 from resilience.devserver.process import TetheredProcess
-from resilience.drill.isolation import redirected_environment
+from resilience.drill.isolation import fenced_environment
 from resilience.errors import SetupError
 
 Event = dict[str, Any]
@@ -30,7 +30,7 @@ class WorkerProcess:
         self.events: list[Event] = []
         """What it has logged in all its lives. A line that isn't JSON is `{"event": line}`."""
         self._on_event = on_event
-        self._environment = redirected_environment(url, address)
+        self._environment = fenced_environment(url, address)
         self._task_queue = settings.current().temporal.task_queue
         self._process: TetheredProcess | None = None
 

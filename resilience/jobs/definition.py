@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, TypeVar, Unpack, overload
@@ -13,13 +14,16 @@ from temporalio import workflow
 
 from resilience._internal.codec import Codec, codec_for, resolve
 from resilience._internal.durations import DurationLike, seconds
+from resilience._internal.nesting import one_call
 from resilience._internal.sync_bridge import maybe_await, run_blocking
 from resilience.attempts.config import RetryConfig
 from resilience.errors import SetupError
 from resilience.jobs.context import JobContext
 from resilience.jobs.lock_keys import KeyTemplate
 from resilience.policy.policy import RetryKeys
-from resilience.retry.decorator import is_async
+from resilience.postgres import adapters
+from resilience.postgres.adapters import Isolation, Transaction
+from resilience.retry.decorator import in_django_transaction, is_async
 from resilience.telemetry import log
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,6 +45,8 @@ def job(
     timeout: DurationLike = "10m",
     exclusive: bool | str = False,
     http: bool = False,
+    atomic: bool | str = False,
+    isolation: Isolation | None = None,
     **keys: Unpack[RetryKeys],
 ) -> Callable[[F], F]: ...
 def job(function: Any = None, /, **options: Any) -> Any:
@@ -50,6 +56,9 @@ def job(function: Any = None, /, **options: Any) -> Any:
     `context` (a `JobContext`). All else that it does happens at least once. A class with `init`,
     `invoke` and `finish` can be a job too.
 
+    The annotation of `db` chooses its client: psycopg, SQLAlchemy or asyncpg. In Django, a job takes
+    no `db`, and sets `atomic` to True or to a database's alias. `isolation` is the level of either.
+
     `timeout` limits each attempt. `exclusive` is True or a key such as `"customer:{customer_id}"`:
     one at a time, across workers. `http` lets the HTTP API start and show it. `keys` are those of
     `[retry]`. A module's `__job_prefix__` goes before the names of its jobs.
@@ -58,10 +67,27 @@ def job(function: Any = None, /, **options: Any) -> Any:
         return partial(job, **options)
     definition = Job(function, **options)
     setattr(function, _MARK, definition)
+    if not isinstance(function, type):
+        function = definition.source = _for_direct_calls(definition)
     if not workflow.unsafe.in_sandbox():
         is_nested = "<locals>" in definition.path
         defined[definition.name if is_nested else definition.path] = definition
     return function
+
+
+def _for_direct_calls(job: "Job") -> Callable[..., Any]:
+    """A test or a view may call a job. It then runs once, but has `atomic` and `idempotency_key`."""
+    function = in_django_transaction(job.function, job.atomic, job.isolation)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with one_call():
+            return function(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        with one_call():
+            return await function(*args, **kwargs)
+
+    return functools.update_wrapper(call_async if job.is_async else call, job.function)
 
 
 class Job:
@@ -74,6 +100,8 @@ class Job:
         timeout: DurationLike = "10m",
         exclusive: bool | str = False,
         http: bool = False,
+        atomic: bool | str = False,
+        isolation: object = None,
         **keys: Any,
     ) -> None:
         self.source = function
@@ -83,12 +111,18 @@ class Job:
         module: Mapping[str, Any] = getattr(inspect.unwrap(function), "__globals__", {})
         self.name: str = module.get("__job_prefix__", "") + (name or function.__name__)
         self.description = inspect.getdoc(function) or ""
-        self.http = http
+        self.http, self.atomic = http, atomic
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self.takes_db, self.takes_context = "db" in parameters, "context" in parameters
         try:
             self.timeout = _positive(timeout)
+            self.has_transaction = self.takes_db or bool(atomic)
+            self.isolation = adapters.checked_isolation(
+                isolation, has_transaction=self.has_transaction
+            )
+            if self.takes_db and atomic:
+                raise ValueError("it can take `db` or be atomic, but not both")
             self.input_parameter = self._find_input()
             if not NAME.fullmatch(self.name):
                 raise ValueError("its name should be up to 100 letters, digits, _, . and -")
@@ -97,7 +131,7 @@ class Job:
         except ValueError as error:
             raise SetupError(f"the job {self.path}: {error}") from None
         self.config = RetryConfig(self.name, keys, function.__name__)
-        self.uses_postgres = self.takes_db or self.lock is not None
+        self.uses_postgres = self.has_transaction or self.lock is not None
 
     @staticmethod
     def of(thing: object) -> "Job | None":
@@ -118,6 +152,17 @@ class Job:
     @cached_property
     def result(self) -> Codec:
         return self._codec(self._signature.return_annotation)
+
+    @cached_property
+    def transaction(self) -> Transaction | None:
+        """Raises `ValueError` for an annotation that we don't know."""
+        if self.takes_db:
+            asked = adapters.for_parameter(self._signature.parameters["db"], self.function)
+        elif self.atomic:
+            asked = adapters.for_django(self.atomic)
+        else:
+            return None
+        return replace(asked, isolation=self.isolation)
 
     @property
     def input_is_optional(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from resilience._internal.codec import PLAIN, Codec, codec_for
 from resilience._internal.codec.identity import canonical
 from resilience._internal.durations import DurationLike, seconds
+from resilience.attempts import identity
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import messages
 from resilience.jobs.definition import Job
@@ -137,7 +138,10 @@ class Submission:
     @classmethod
     def of(cls, job: Any, value: object, id: str | None, delay: DurationLike | None) -> Self:
         target = Target.of(job)
-        return cls.of_json(target, target.encode(value), id, delay)
+        json = target.encode(value)
+        if id is None and (parent := identity.running.get()):
+            id = parent.child_id(target.name, target.identity(json) or "")
+        return cls.of_json(target, json, id, delay)
 
     @classmethod
     def of_json(
@@ -156,6 +160,12 @@ class Submission:
             raise JobConflict(f"the id {self.id} belongs to another job")
         if input != self.input and self.target.identity(input) != self.target.identity(self.input):
             raise JobConflict(f"the id {self.id} belongs to a job with another input")
+
+
+def parents_retries(id: str | None) -> int:
+    """How often the running work has been retried, if a child of it is to get its id from it."""
+    parent = identity.running.get()
+    return parent.retries if parent and id is None else 0
 
 
 def on_another_queue(id: str, task_queue: str) -> JobConflict:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from resilience import settings
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SettingsError
-from resilience.policy.faults import is_transient
+from resilience.policy.faults import is_database_error, is_transient
 from resilience.postgres.lending import Baseline, PooledConnection
 from resilience.postgres.raw import ANSWER_TIMEOUT, NoAnswer, RawConnection
 from resilience.settings.postgres_url import for_libpq
@@ -65,7 +66,7 @@ class Server:
 
     async def connect(self, *, is_async: bool) -> PooledConnection:
         """Open a connection. Raises `ServerFull` if it only has to wait for another to close."""
-        connection = await self._log_in(AsyncConnection if is_async else Connection)
+        connection = await self.log_in(AsyncConnection.connect if is_async else Connection.connect)
         session = RawConnection(connection)
         try:
             facts = await session.fetch_value(
@@ -74,20 +75,21 @@ class Server:
         except BaseException as error:
             session.pgconn.finish()
             # A full pooler accepts the login, and then holds the first statement back.
-            if isinstance(error, NoAnswer) or _says_full(error):
+            if isinstance(error, NoAnswer) or says_full(error):
                 raise ServerFull("the pooler has no free connection to the server") from error
             raise
         is_direct, is_read_committed, session_settings = json.loads(facts or "")
         baseline = Baseline.of(session, is_direct, is_read_committed, session_settings or {})
         return PooledConnection.taking_over(connection, baseline, is_async=is_async)
 
-    async def _log_in(self, kind: Any) -> Any:
+    async def log_in(self, connect: Callable[..., Any]) -> Any:
+        """Call a driver's `connect` with libpq's parameters."""
         while True:
             tried = self._parameters
             try:
-                return await maybe_await(kind.connect(**tried))
-            except OperationalError as error:
-                if _says_full(error):
+                return await maybe_await(connect(**tried))
+            except Exception as error:
+                if says_full(error):
                     raise ServerFull(str(error)) from None
                 if not is_transient(error) and self._follows_settings:
                     self._read_credentials()
@@ -104,8 +106,8 @@ class Server:
                     self._parameters = latest
 
 
-def _says_full(error: BaseException) -> bool:
-    return isinstance(error, OperationalError) and bool(_FULL.search(str(error)))
+def says_full(error: BaseException) -> bool:
+    return is_database_error(error) and bool(_FULL.search(str(error)))
 
 
 def configured_url() -> str:

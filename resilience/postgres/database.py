@@ -19,8 +19,9 @@ T = TypeVar("T")
 C = TypeVar("C")
 L = TypeVar("L", "AsyncLock", "Lock")
 
-AsyncWork = Callable[Concatenate[AsyncConnection[Any], P], Awaitable[T]]
-Work = Callable[Concatenate[Connection[Any], P], T]
+# The annotation of the work's first parameter chooses its client.
+AsyncWork = Callable[Concatenate[Any, P], Awaitable[T]]
+Work = Callable[Concatenate[Any, P], T]
 
 
 class _Held(Generic[C]):
@@ -131,6 +132,7 @@ class AsyncDatabase(_Lazy):
     ) -> T:
         """Run `work(connection, ...)` in a transaction that commits once for `key`.
 
+        The annotation of its first parameter chooses the client: psycopg, SQLAlchemy or asyncpg.
         A repeat returns the stored result, as the work's return type, for as long as
         `[postgres] receipt_retention`. What the work does outside `connection` may happen again.
         """

@@ -23,9 +23,10 @@ from psycopg import (
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
-from resilience._internal.nesting import collecting, note_loan
+from resilience._internal.nesting import Statements
 from resilience._internal.sync_bridge import run_blocking
 from resilience.errors import Permanent
+from resilience.postgres.link import READ_COMMITTED, RESET, CommitUnconfirmed
 from resilience.postgres.psycopg_internals import (
     DETACHED,
     AnyConnection,
@@ -36,20 +37,33 @@ from resilience.postgres.psycopg_internals import (
     run_steps,
     send,
 )
-from resilience.postgres.raw import ANSWER_TIMEOUT, CLEANUP_TIMEOUT, RawConnection
+from resilience.postgres.raw import (
+    ANSWER_TIMEOUT,
+    CLEANUP_TIMEOUT,
+    RawConnection,
+    has_hung_up,
+    socket_of,
+)
 from resilience.postgres.sharing import Sharing
 from resilience.settings import current
-
-# DISCARD ALL, spelled out so that it can share a round trip with COMMIT. It then also reaches the
-# right backend through a transaction-mode pooler. Cached plans are harmless, and are kept.
-_RESET = (
-    "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL;"
-    "UNLISTEN *; DISCARD TEMP; DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()"
-)
 
 
 class ConnectionReturned(Permanent, InterfaceError):
     """A connection was used after the attempt or the block that borrowed it had ended."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "this connection can't be used: the attempt or the block that it was given to has "
+            "ended. Wait for every task and thread that uses it, and don't keep it"
+        )
+
+
+def still_in_use() -> Permanent:
+    return Permanent(
+        "nothing was committed: the work ended while a task, a thread or a stream that it "
+        "began was still using its connection; wait for it first"
+    )
 
 
 @dataclass(frozen=True)
@@ -85,7 +99,7 @@ class Baseline:
             not (is_direct or current().postgres.session_pooler),
             is_read_committed,
             session.pgconn.parameter_status(b"session_authorization"),
-            ", ".join([_RESET, *calls]),
+            ", ".join([RESET, *calls]),
             {"tcp_user_timeout": timeout} if timeout else {},
             int(next(given, None) or 0),
         )
@@ -94,12 +108,14 @@ class Baseline:
 class PooledConnection(RawConnection):
     """A connection that we opened. Users' code reaches it only through a `Loan`."""
 
+    on_begin = ""
+
     def __init__(self, pgconn: PGconn, baseline: Baseline, *, is_async: bool) -> None:
         super().__init__(AsyncConnection(pgconn) if is_async else Connection(pgconn))
         self.baseline = baseline
         self.was_lent = False
         self.needs_reset = False
-        self.holds_lock = False
+        self.is_for_lock = self.holds_lock = False
         """Whether the reset has to wait, since it would release a lock of ours."""
         self.sharing: Sharing | None = None
         self._status_before_ping: int | None = None
@@ -118,10 +134,33 @@ class PooledConnection(RawConnection):
             return self.taking_over(self.connection, self.baseline, is_async=is_async)
         return self
 
+    @property
+    def isolation(self) -> str | None:
+        return "read committed" if self.baseline.is_read_committed else None
+
+    @property
+    def has_changed_user(self) -> bool:
+        return self.pgconn.parameter_status(b"session_authorization") != self.baseline.user
+
+    @property
+    def is_lost(self) -> bool:
+        return self.connection.closed or has_hung_up(self.pgconn.socket)
+
+    async def has_rows(self, sql: str) -> bool:
+        return bool((await self.run(sql))[-1].ntuples)
+
+    async def fetch_alone(self, query: str) -> str | None:
+        return await self.fetch_value(f"{READ_COMMITTED}; {query}; COMMIT")
+
     async def commit(self, first: str = "") -> None:
         """Run the statements `first`, and commit. A reset that fails after that raises nothing."""
         reset = self._due_reset()
-        results = await self.exchange(f"{first} COMMIT; {reset}")
+        try:
+            results = await self.exchange(f"{first} COMMIT; {reset}")
+        except OperationalError as error:
+            if first and self.status in (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN):
+                raise CommitUnconfirmed(f"the commit was not confirmed: {error}") from error
+            raise
         tags = [result.command_status for result in results]
         if b"COMMIT" not in tags:
             self.raise_any(results)
@@ -223,7 +262,10 @@ class PooledConnection(RawConnection):
 
     def _set_client_timeout(self, milliseconds: int) -> None:
         if option := getattr(socket, "TCP_USER_TIMEOUT", None):
-            with suppress(OSError), self._socket() as wire:  # a unix socket has no such option
+            with (
+                suppress(OSError),
+                socket_of(self.pgconn.socket) as wire,
+            ):  # a unix socket has no such option
                 wire.setsockopt(socket.IPPROTO_TCP, option, milliseconds)
 
 
@@ -234,13 +276,15 @@ def _assignments(settings: Mapping[str, str]) -> str:
 class Loan:
     """One borrower's use of a session, from now until `end()` or the end of a `with` block."""
 
-    def __init__(self, session: PooledConnection) -> None:
+    def __init__(self, session: PooledConnection, *, counts: bool = True) -> None:
+        """An ORM's adapter counts the statements itself, since it knows their savepoints."""
         self.session, pgconn = session, session.pgconn
         session.was_lent = session.needs_reset = True
         self._handlers = pgconn.notice_handler, pgconn.notify_handler
-        self._statements = 0
-        self._savepoints: list[int] = []
-        self.connection = lend(session.connection, self)
+        self.connection = lent = lend(session.connection, self)
+        self._statements = Statements(
+            lambda: counts and lent.pgconn is not DETACHED and session.has_uncommitted_work
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -255,10 +299,7 @@ class Loan:
 
     def check(self) -> None:
         if self.connection.pgconn is DETACHED:
-            raise ConnectionReturned(
-                "this connection can't be used: the attempt or the block that it was given to has "
-                "ended. Wait for every task and thread that uses it, and don't keep it"
-            )
+            raise ConnectionReturned
 
     def wrap(self, steps: Steps, *, is_streaming: bool) -> Steps:
         return self.session.shared(self._without_timeouts(steps) if is_streaming else steps)
@@ -270,18 +311,12 @@ class Loan:
         return (yield from steps)
 
     def on_statement(self) -> None:
-        if (caller := collecting.get(None)) is not None:
-            note_loan(caller, self, self._statements)
-        self._statements += 1
+        self._statements.note()
 
     def on_command(self, command: bytes) -> Steps | None:
         """Follow psycopg's own transaction commands. Returns what to run instead, if anything."""
-        if command.startswith(b"SAVEPOINT"):
-            self._savepoints.append(self._statements)
-        elif command.startswith(b"ROLLBACK TO") and self._savepoints:
-            self._statements = self._savepoints[-1]
-        elif command.startswith(b"RELEASE") and self._savepoints:
-            self._savepoints.pop()
+        if command.startswith((b"SAVEPOINT", b"ROLLBACK TO", b"RELEASE")):
+            self._statements.note(command[:11].decode("ascii", "replace"))
         elif command == b"COMMIT" and self.session.baseline.shares_backend:
             return None if self.session.pgconn.pipeline_status else self._commit_and_reset()
         return None
@@ -290,11 +325,6 @@ class Loan:
         """The backend goes to the pooler's next client as soon as this is answered."""
         results = yield from send(self.session.pgconn, f"COMMIT; {self.session.baseline.reset}")
         self.session.raise_any(results[:1])
-
-    def has_statements_after(self, count: int) -> bool:
-        """Whether the open transaction holds statements beyond the first `count` of the loan."""
-        is_open = self.connection.pgconn is not DETACHED and self.session.has_uncommitted_work
-        return is_open and self._statements > count
 
     async def end_for_commit(self) -> None:
         """End the loan between two statements, and refuse to commit work that is half done."""
@@ -305,10 +335,7 @@ class Loan:
         if busy and idle:
             session.connection.lock.release()
         if not idle or is_in_block(self.connection):
-            raise Permanent(
-                "nothing was committed: the work ended while a task, a thread or a stream that it "
-                "began was still using its connection; wait for it first"
-            )
+            raise still_in_use()
 
     async def commit(self) -> None:
         """End the loan and commit, raising where psycopg would drop the work in silence."""

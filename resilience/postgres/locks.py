@@ -16,10 +16,8 @@ from resilience.postgres.keys import LockKey, as_arguments, spellings
 from resilience.postgres.lease import TIMEOUTS, Lease, LossInterrupt
 from resilience.postgres.lending import PooledConnection
 from resilience.postgres.pool import Pool, PoolTimeout
+from resilience.postgres.transaction_locks import TURN, end_frozen_holders
 from resilience.telemetry import events
-
-TURN = 2.0
-"""How long a waiter keeps a connection before those who want other keys have their turn."""
 
 # Holders that each waited for a second connection could wait for one another for ever.
 _holding = ContextVar("holding", default=False)
@@ -93,6 +91,7 @@ class Locks:
                 else:
                     await session.set_timeouts(TIMEOUTS)
                     return session, lock
+                await end_frozen_holders(session)
             except BaseException:
                 session.close()
                 await self._pool.release(session)

@@ -72,12 +72,12 @@ class Pool:
         except BaseException:
             semaphore.release()
             raise
-        session.holds_lock = for_lock
+        session.is_for_lock = session.holds_lock = for_lock
         return session
 
     async def release(self, session: PooledConnection, error: BaseException | None = None) -> None:
         """Roll back and reset. Never raises but for a cancellation, and never hangs."""
-        semaphore, session.holds_lock = self._semaphores[session.holds_lock], False
+        semaphore, session.holds_lock = self._semaphores[session.is_for_lock], False
         # A write that was refused shows a server that is no longer the primary.
         demoted = error is not None and sqlstate(error) == "25006"
         reusable = False

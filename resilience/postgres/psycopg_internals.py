@@ -42,8 +42,10 @@ def is_in_block(connection: AnyConnection) -> bool:
     return bool(connection._num_transactions or connection._pipeline)
 
 
-def forget_prepared(connection: AnyConnection) -> None:
+def forget_prepared(connection: AnyConnection, *, are_deallocated: bool = False) -> None:
     connection._prepared.clear()
+    if are_deallocated:
+        connection._prepared._to_flush.clear()
 
 
 class Lender(Protocol):

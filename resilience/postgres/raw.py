@@ -165,21 +165,21 @@ class RawConnection:
                 raise errors.error_from_result(result, self.encoding)
 
     def has_input(self) -> bool:
-        return self._poll(select.POLLIN)
+        return _poll(self.pgconn.socket, select.POLLIN)
 
     def check_open(self) -> None:
-        """Raise if the server has hung up. Costs no round trip, and reads nothing."""
-        if self._poll(_HUNG_UP):
+        if has_hung_up(self.pgconn.socket):
             raise OperationalError("the server closed the connection")
 
-    def _poll(self, events: int) -> bool:
-        poll = select.poll()
-        poll.register(self.pgconn.socket, events)
-        return bool(poll.poll(0))
+    def cancel(self) -> None:
+        """Ask the server to stop a sync connection's statement."""
+        if isinstance(self.connection, Connection):
+            with suppress(errors.Error):
+                self.connection.cancel_safe(timeout=1)
 
     def cut(self) -> None:
         """End the session on the server, and make whatever uses the connection fail."""
-        with suppress(OSError, OperationalError), self._socket() as wire:
+        with suppress(OSError, OperationalError), socket_of(self.pgconn.socket) as wire:
             wire.shutdown(socket.SHUT_RDWR)
 
     def close_after_commit(self) -> None:
@@ -211,10 +211,22 @@ class RawConnection:
         if not self.has_uncommitted_work and (locked or not self.is_busy):
             self.pgconn.finish()
 
-    @contextmanager
-    def _socket(self) -> Iterator[socket.socket]:
-        wire = socket.socket(fileno=self.pgconn.socket)
-        try:
-            yield wire
-        finally:
-            wire.detach()
+
+def has_hung_up(descriptor: int) -> bool:
+    """It costs no round trip, and reads nothing."""
+    return _poll(descriptor, _HUNG_UP)
+
+
+def _poll(descriptor: int, events: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, events)
+    return bool(poll.poll(0))
+
+
+@contextmanager
+def socket_of(descriptor: int) -> Iterator[socket.socket]:
+    wire = socket.socket(fileno=descriptor)
+    try:
+        yield wire
+    finally:
+        wire.detach()

@@ -3,11 +3,10 @@
 from functools import cache
 from importlib.resources import files
 
-from psycopg import errors
-
 from resilience.errors import SetupError
+from resilience.policy.faults import sqlstate
 from resilience.postgres.keys import as_arguments
-from resilience.postgres.raw import RawConnection
+from resilience.postgres.link import Link
 
 _PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});
@@ -42,19 +41,22 @@ def script() -> str:
     return _PREAMBLE + "".join(_STEP.format(*step) for step in migrations().items()) + "\nCOMMIT;"
 
 
-async def installed_version(session: RawConnection) -> int:
-    if await session.fetch_value("SELECT to_regclass('resilience.migrations')") is None:
+async def installed_version(link: Link) -> int:
+    if await link.fetch_alone("SELECT to_regclass('resilience.migrations')::text") is None:
         return 0
-    return int(await session.fetch_value("SELECT max(version) FROM resilience.migrations") or 0)
+    return int(await link.fetch_alone("SELECT max(version) FROM resilience.migrations") or 0)
 
 
-async def migrate(session: RawConnection) -> None:
+async def migrate(link: Link) -> None:
     """A newer schema is left alone: workers of two releases run side by side in a deploy."""
     try:
-        if await installed_version(session) < max(migrations()):
-            await session.run(script())
-    except errors.InsufficientPrivilege as error:
+        if await installed_version(link) < max(migrations()):
+            await link.run(script())
+    except Exception as error:
+        if sqlstate(error) != "42501":
+            raise
+        reason = str(error).partition("\n")[0]
         raise SetupError(
-            f"this role can't set up the schema `resilience` ({error.diag.message_primary}). "
+            f"this role can't set up the schema `resilience` ({reason}). "
             "Run `resilience migrate` as a role that can, and grant this one the use of it"
         ) from None

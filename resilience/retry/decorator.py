@@ -3,54 +3,85 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import Token
 from time import monotonic
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
-from resilience._internal.nesting import Collected, collecting, tell_outer_layer
+from resilience._internal.nesting import OUTER, Collected, collecting, tell_outer_layer
 from resilience._internal.sync_bridge import run_blocking
 from resilience.attempts.config import RetryConfig
 from resilience.policy.policy import RetryKeys
+from resilience.postgres.adapters import Isolation, for_django
 from resilience.retry.plain import Call, result_of
 from resilience.temporal import context
-from resilience.temporal.sdk_internals import ACTIVITY
+from resilience.temporal.activity_body import ActivityBody
+from resilience.temporal.sdk_internals import ACTIVITY, hide_parameter
 
-_CONFIG = "__resilience_config__"
+_MARK = "__resilience_retries__"
+
+_UNSET = Token.MISSING
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Options(RetryKeys, total=False):
+    """The arguments of `@resilient`."""
+
+    name: str | None
+    atomic: bool | str
+    isolation: Isolation | None
+
+
 @overload
-def resilient(function: F, /, *, name: str | None = None, **keys: Unpack[RetryKeys]) -> F: ...
+def resilient(function: F, /, **options: Unpack[Options]) -> F: ...
 @overload
-def resilient(*, name: str | None = None, **keys: Unpack[RetryKeys]) -> Callable[[F], F]: ...
-def resilient(function: Any = None, /, *, name: str | None = None, **keys: Any) -> Any:
+def resilient(**options: Unpack[Options]) -> Callable[[F], F]: ...
+def resilient(function: Any = None, /, **options: Any) -> Any:
     """Retry a function's transient faults, with backoff and jitter. Other errors pass at once.
 
     Each attempt runs the whole function, so it must be safe to run again. If the function is a
     Temporal activity, Temporal carries the retries out. In workflow code it is called once.
 
     `name` is the job's name in logs and in `[retry.jobs.NAME]`; the default is the activity's or
-    the function's. `keys` are those of `[retry]`, and overrule it.
+    the function's. The keys of `[retry]` are options too, and overrule it.
+
+    An activity may take `db`, annotated with a database client's class, or be `atomic` in Django.
+    Its callers pass no `db`, and that work commits once. `isolation` is its transaction's level.
     """
     if function is None:
-        return functools.partial(resilient, name=name, **keys)
+        return functools.partial(resilient, **options)
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(resilient(function.__func__, name=name, **keys))
-    wrap = _wrap_async if is_async(function) else _wrap_sync
-    config = RetryConfig(name, keys, getattr(function, "__name__", type(function).__name__))
-    disguised = wrap is _wrap_sync and inspect.iscoroutinefunction(inspect.unwrap(function))
-    wrapper = wrap(_refusing_coroutines(function) if disguised else function, config)
+        return type(function)(resilient(function.__func__, **options))
+    name, atomic = options.pop("name", None), options.pop("atomic", False)
+    isolation, awaits = options.pop("isolation", None), is_async(function)
+    config = RetryConfig(name, options, getattr(function, "__name__", type(function).__name__))
+    disguised = not awaits and inspect.iscoroutinefunction(inspect.unwrap(function))
+    called = _refusing_coroutines(function) if disguised else function
+    body = ActivityBody(called, is_async=awaits, atomic=atomic, isolation=isolation)
+    plain = in_django_transaction(called, atomic, body.isolation)
+    wrapper = (_wrap_async if awaits else _wrap_sync)(plain, config, body)
     marks = vars(functools.update_wrapper(wrapper, function))
-    marks[_CONFIG], config.activity_name = (
-        config,
-        lambda: getattr(marks.get(ACTIVITY), "name", None),
-    )
+    marks[_MARK] = config, body
+    config.activity_name = lambda: getattr(marks.get(ACTIVITY), "name", None)
+    if body.names_db:
+        hide_parameter(wrapper, body.signature, "db", lambda: body.takes)
     return wrapper
 
 
-def config_of(function: object) -> RetryConfig | None:
+def parts_of(function: object) -> tuple[RetryConfig, ActivityBody] | None:
     """None unless `function` is `@resilient`."""
-    return getattr(function, _CONFIG, None)
+    return getattr(function, _MARK, None)
+
+
+def in_django_transaction(function: F, atomic: bool | str, isolation: str | None) -> F:
+    """For a direct call of `atomic` work, which has a transaction but no receipt."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        from resilience.postgres.adapters.django import call_atomically
+
+        return call_atomically(for_django(atomic).kind, isolation, function, *args, **kwargs)
+
+    return cast(F, call) if atomic else function
 
 
 def is_async(function: object) -> bool:
@@ -69,6 +100,7 @@ def is_async(function: object) -> bool:
 def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
     """A plain wrapper around an `async def` may run it, or return before it can fail."""
 
+    @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if inspect.iscoroutine(result := function(*args, **kwargs)):
             result.close()
@@ -78,15 +110,18 @@ def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _check_settings(config: RetryConfig, is_activity: bool) -> bool:
+def _check_settings(config: RetryConfig, body: ActivityBody, is_activity: bool) -> bool:
     """Validate the settings on the first call, not in an outage. A workflow may not read files."""
     if context.in_workflow():
         return False
     config.policy()
     if is_activity:
-        from resilience.temporal.activity_host import current_state
+        from resilience.temporal.activity_host import check_activity, current_state
 
-        current_state()
+        state = current_state()
+        if context.in_activity():
+            check_activity(state, config, body)
+        return context.in_activity()
     return True
 
 
@@ -102,20 +137,22 @@ def _activity_host(definition: Any) -> Any:
 # The two wrappers are the cost of every successful call, so they call nothing that they needn't.
 
 
-def _wrap_sync(function: Callable[..., Any], config: RetryConfig) -> Callable[..., Any]:
+def _wrap_sync(
+    function: Callable[..., Any], config: RetryConfig, body: ActivityBody
+) -> Callable[..., Any]:
     checked = False
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal checked
         if not checked:
-            checked = _check_settings(config, ACTIVITY in marks)
+            checked = _check_settings(config, body, ACTIVITY in marks)
         if ACTIVITY in marks and (host := _activity_host(marks[ACTIVITY])):
-            call = functools.partial(function, *args, **kwargs)
-            attempt = host.run_activity(config, call, (args, kwargs), is_async=False)
-            return host.result_of(run_blocking(attempt))
+            return host.result_of(run_blocking(host.run_activity(config, body, args, kwargs)))
         started = monotonic()
         collected: Collected = {}
         token = collecting.set(collected)
+        if token.old_value is not _UNSET:
+            collected[OUTER] = token.old_value
         try:
             return function(*args, **kwargs)
         except Exception as error:
@@ -132,21 +169,22 @@ def _wrap_sync(function: Callable[..., Any], config: RetryConfig) -> Callable[..
     return wrapper
 
 
-def _wrap_async(function: Callable[..., Any], config: RetryConfig) -> Callable[..., Any]:
+def _wrap_async(
+    function: Callable[..., Any], config: RetryConfig, body: ActivityBody
+) -> Callable[..., Any]:
     checked = False
 
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         nonlocal checked
         if not checked:
-            checked = _check_settings(config, ACTIVITY in marks)
+            checked = _check_settings(config, body, ACTIVITY in marks)
         if ACTIVITY in marks and (host := _activity_host(marks[ACTIVITY])):
-            call = functools.partial(function, *args, **kwargs)
-            return host.result_of(
-                await host.run_activity(config, call, (args, kwargs), is_async=True)
-            )
+            return host.result_of(await host.run_activity(config, body, args, kwargs))
         started = monotonic()
         collected: Collected = {}
         token = collecting.set(collected)
+        if token.old_value is not _UNSET:
+            collected[OUTER] = token.old_value
         try:
             return await function(*args, **kwargs)
         except Exception as error:

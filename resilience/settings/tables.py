@@ -52,6 +52,7 @@ class PostgresTable(Table):
     pool_timeout: Duration = 30.0
     receipt_retention: Annotated[Duration, Field(gt=0)] = 35 * 86400.0
     session_pooler: bool = False
+    sessionmaker: Text | None = None
 
 
 class TemporalTable(Table):

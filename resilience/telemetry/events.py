@@ -79,3 +79,10 @@ def release_failed(lock: object, error: BaseException) -> None:
 def _shown(lock: object) -> object:
     """A key may have been made from the running job's arguments."""
     return lock if (shown := redact(str(lock))) == str(lock) else shown
+
+
+def callback_failed(error: Exception) -> None:
+    shown = Redacted.of(error)
+    log.error(
+        "on_commit.failed", error_type=shown.type, error=shown.message, exception=shown.render()
+    )

@@ -1,19 +1,24 @@
 """Runs an attempt as a Temporal activity, and turns its outcome into what Temporal carries out."""
 
 import os
+import threading
+from base64 import b64decode, b64encode
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache, partial
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from temporalio import activity
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, CancelledError
 
 from resilience import settings
-from resilience.attempts import pipeline
+from resilience._internal.sync_bridge import maybe_await
+from resilience.attempts import identity, pipeline
 from resilience.attempts.admission import Admission
 from resilience.attempts.attempt import (
     Attempt,
@@ -29,19 +34,30 @@ from resilience.attempts.attempt import (
 )
 from resilience.attempts.breaker import CircuitBreaker, OutageWait
 from resilience.attempts.config import RetryConfig
+from resilience.errors import SettingsError
+from resilience.postgres.adapters import Transaction, uses_django
 from resilience.settings import Settings
 from resilience.telemetry import sentry
 from resilience.telemetry.redaction import attempt_arguments
+from resilience.temporal.activity_body import ActivityBody
+from resilience.temporal.context import activity_key
 from resilience.temporal.failures import describe_with_converter, to_temporal_failure
+
+if TYPE_CHECKING:
+    from resilience.postgres.adapters.django import Budget
+    from resilience.postgres.store import Store
 
 
 class WorkerState:
-    """What the attempts on one worker share: its slots, and the database's circuit breaker."""
+    """What the attempts on one worker share: its slots, its connections and the database's breaker."""
 
     def __init__(self, slots: dict[str, int] | None = None) -> None:
         self.admission = Admission(slots)
         self.outages: OutageWait | None = None
-        self.close: Callable[[], None] = lambda: None
+        self._on_close: list[Callable[[], None]] = []
+        self._mutex = threading.Lock()
+        self._store: Store | None = None
+        self._django: Budget | None = None
         table = settings.current().postgres
         if table.url and table.outage_wait:
             from resilience.postgres.health import HealthMonitor  # a worker may not need psycopg
@@ -49,23 +65,68 @@ class WorkerState:
             breaker = CircuitBreaker(table.outage_wait)
             monitor = HealthMonitor(breaker)
             self.outages = OutageWait(breaker, monitor.probe, self.admission)
-            self.close = monitor.close
+            self._on_close.append(monitor.close)
+
+    @property
+    def store(self) -> "Store":
+        from resilience.postgres.store import Store
+
+        with self._mutex:
+            if self._store is None:
+                self._store = Store()
+                self._on_close.append(self._store.close)
+            return self._store
+
+    def close_spare(self) -> None:
+        if self._store:
+            self._store.pool.close_spare()
+
+    def close(self) -> None:
+        self._store = self._django = None
+        while self._on_close:
+            self._on_close.pop()()
+
+    def needs_database(self, name: str, transaction: Transaction | None, *, is_async: bool) -> None:
+        """Have this work wait out outages. Raises `ValueError` if it can't have its transaction."""
+        store = self.store
+        if transaction:
+            store.check(transaction, is_async=is_async)
+        if self.outages:
+            self.outages.users.add(name)
+
+    def django_stages(self, *, is_async: bool) -> list[Stage]:
+        """The stage for Django's connections, if any. It belongs in the body's thread or task."""
+        if not uses_django():
+            return []
+        from resilience.postgres.adapters.django import Budget
+
+        with self._mutex:
+            if self._django is None:
+                self._django = Budget(settings.current().postgres.pool_size)
+                self._on_close.append(self._django.close)
+        return [partial(_with_django, self._django, is_async)]
 
     async def run(self, attempt: Attempt, stages: list[Stage], body: Proceed) -> Outcome:
         """Run the pipeline of durable work, with a host's own `stages` as its last."""
-        first: list[Stage] = [_with_arguments, pipeline.report, pipeline.classify]
+        first: list[Stage] = [_with_context, pipeline.report, pipeline.classify]
         first += [self.admission.occupy] if attempt.slot else []
         first += [self.outages] if self.outages else []
         return await pipeline.run(attempt, first + stages, body)
 
 
-async def _with_arguments(attempt: Attempt, proceed: Proceed) -> Outcome:
-    """Have the arguments redacted from all that the work logs, and tell Sentry if it fails."""
-    token = attempt_arguments.set(attempt.arguments)
+async def _with_django(budget: "Budget", is_async: bool, _: Attempt, proceed: Proceed) -> Outcome:
+    async with budget.attempt(is_async=is_async):
+        return await proceed()
+
+
+async def _with_context(attempt: Attempt, proceed: Proceed) -> Outcome:
+    """Give the work its identity, redact its arguments from its logs, and report it to Sentry."""
+    token, outer = attempt_arguments.set(attempt.arguments), identity.running.set(attempt.identity)
     try:
         outcome = await proceed()
     finally:
         attempt_arguments.reset(token)
+        identity.running.reset(outer)
     if isinstance(outcome, Failed) and outcome.description:
         redacted = outcome.description.redacted
         sentry.capture(outcome.error, redacted, job=attempt.name, workflow_id=attempt.workflow_id)
@@ -121,22 +182,70 @@ def is_the_running_activity(name: str | None) -> bool:
 
 
 async def run_activity(
-    config: RetryConfig, function: Callable[[], Any], arguments: object, *, is_async: bool
+    config: RetryConfig, body: ActivityBody, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Outcome:
     """One attempt of a `@resilient` activity. Pass the outcome to `result_of`."""
     info = activity.info()
-    attempt = attempt_of(info, config, is_async=is_async)
-    attempt.arguments, attempt.caller = arguments, _caller_policy(info)
+    state, attempt = current_state(), attempt_of(info, config, is_async=body.is_async)
+    attempt.arguments, attempt.caller = (args, kwargs), _caller_policy(info)
+    attempt.identity = identity.Identity(activity_key)
     assert attempt.slot
     attempt.slot = _heartbeating(
         attempt.slot, info, is_last=info.attempt >= attempt.caller.max_attempts
     )
     token = _inside.set(info.task_token)
     try:
-        body = partial(pipeline.call, attempt, function)
-        return await current_state().run(attempt, [_leave_to_temporal], body)
+        stages: list[Stage] = [_leave_to_temporal, *state.django_stages(is_async=body.is_async)]
+        if body.transaction is None:
+            call = partial(pipeline.call, attempt, partial(body.function, *args, **kwargs))
+        else:
+            call = partial(_commit_once, state, attempt, body, partial(body.call, args, kwargs))
+        return await state.run(attempt, stages, call)
     finally:
         _inside.reset(token)
+
+
+def check_activity(state: WorkerState, config: RetryConfig, body: ActivityBody) -> None:
+    """Raise what would otherwise fail each of its attempts."""
+    config.policy()
+    try:
+        if body.transaction:
+            state.needs_database(config.name, body.transaction, is_async=body.is_async)
+    except SettingsError:
+        raise
+    except ValueError as error:
+        raise body.refusal(error) from None
+
+
+async def _commit_once(
+    state: WorkerState, attempt: Attempt, body: ActivityBody, call: Callable[[Any], Any]
+) -> Outcome:
+    """The receipt holds the result as the worker's own converter writes it."""
+    from resilience.postgres.pool import PoolTimeout
+    from resilience.postgres.store import Once
+
+    assert body.transaction
+    began, results = [], {}
+
+    async def work(db: object, _: object) -> Any:
+        began.append(True)
+        return await maybe_await(call(db))
+
+    def encode(result: object) -> str:
+        [payload] = activity.payload_converter().to_payloads([result])
+        results[text := f'"{b64encode(payload.SerializeToString()).decode()}"'] = result
+        return text
+
+    once = Once([activity_key()], body.transaction, work, encode, body.is_async)
+    try:
+        stored = await state.store.commit_once(once)
+    except PoolTimeout:
+        if began or attempt.number >= attempt.caller.max_attempts:
+            raise
+        return state.admission.defer(attempt, "a database connection")
+    if stored in results:
+        return Succeeded(results[stored])
+    return Succeeded(RawValue(Payload.FromString(b64decode(stored.strip('"')))))
 
 
 def delay_of(outcome: Retry | Deferred) -> float:

@@ -21,6 +21,16 @@ def workflow_id() -> str | None:
     return sys.modules["temporalio.activity"].info().workflow_id if in_activity() else None
 
 
+def activity_key() -> str:
+    """The running activity's receipt key. It is the same over attempts, and new in a new run."""
+    info = sys.modules["temporalio.activity"].info()
+    key = f"activity:{info.namespace}:{info.workflow_run_id or info.activity_run_id}:{info.activity_id}"
+    if info.activity_id.isdecimal() or info.is_local or not info.workflow_id:
+        return key
+    # A workflow that chooses an id may use it again. A local activity's time changes after a crash.
+    return f"{key}:{info.scheduled_time.timestamp():.3f}"
+
+
 def sleep_in_activity(seconds: float) -> None:
     """Temporal's cancellation of a thread is not delivered during a sleep, so take short ones."""
     deadline = time.monotonic() + seconds

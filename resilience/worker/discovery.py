@@ -11,6 +11,8 @@ from typing import Any
 from resilience import settings
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job
+from resilience.settings.django_setup import VARIABLE, set_up_django
+from resilience.telemetry.redaction import redact
 from resilience.temporal.sdk_internals import ACTIVITY, WORKFLOW
 
 
@@ -36,6 +38,9 @@ class Found:
 
 
 def discover() -> Found:
+    if error := set_up_django():
+        reason = f"{type(error).__name__}: {redact(str(error))}"
+        raise SetupError(f"{VARIABLE} is set, but Django could not be set up: {reason}") from error
     found = Found()
     members = [member for module in _modules() for member in vars(module).values()]
     for member in members:

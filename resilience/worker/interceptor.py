@@ -14,7 +14,7 @@ from temporalio.worker import (
     Interceptor,
 )
 
-from resilience.retry.decorator import config_of
+from resilience.retry.decorator import parts_of
 from resilience.temporal.activity_host import is_our_heartbeat, worker_state
 from resilience.temporal.failures import worker_converter
 from resilience.temporal.heartbeats import Heartbeat
@@ -51,15 +51,14 @@ class _Inbound(ActivityInboundInterceptor):
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         worker_state.set(self._owner.runtime.state)
         worker_converter.set(self._owner.converter)
-        config = config_of(input.fn)
-        if config is None:
+        if (parts := parts_of(input.fn)) is None:
             return await self.next.execute_activity(input)
         info = activity.info()
         if not (info.heartbeat_details or _calls_heartbeat(input.fn)):
             self._heartbeats.start(info)
         try:
             with bound_contextvars(
-                job=config.name, workflow_id=info.workflow_id, attempt=info.attempt
+                job=parts[0].name, workflow_id=info.workflow_id, attempt=info.attempt
             ):
                 return await self.next.execute_activity(input)
         finally:

@@ -13,8 +13,9 @@ from resilience import settings
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job, defined
 from resilience.jobs.runtime.catalog import Catalog
-from resilience.retry.decorator import config_of
+from resilience.retry.decorator import parts_of
 from resilience.telemetry.tracing import with_temporal_tracing
+from resilience.temporal.activity_host import check_activity
 from resilience.temporal.converter import with_pydantic_support
 from resilience.worker.interceptor import ResilienceInterceptor
 from resilience.worker.runtime import WorkerRuntime, our_workflows
@@ -49,12 +50,11 @@ class ResiliencePlugin(SimplePlugin):
             options["plugins"] = []
             config["client"] = Client(**options)
         config = super().configure_worker(config)
-        for function in config.get("activities", ()):
-            if retries := config_of(function):
-                retries.policy()
         if self._jobs is None and self._definitions:
             _refuse_half_a_queue(config)
         runtime = WorkerRuntime(self._definitions, config)
+        for parts in filter(None, map(parts_of, config.get("activities", ()))):
+            check_activity(runtime.state, *parts)
         for schedule in runtime.schedules:
             if self._queues.setdefault(schedule.name, schedule.task_queue) != schedule.task_queue:
                 raise SetupError(

@@ -126,7 +126,6 @@ class WorkerRuntime:
                 cleanup.push_async_callback(_cancel, asyncio.create_task(work))
 
             cleanup.callback(self.state.close)
-            cleanup.callback(resources.close)
             self.heartbeats = Heartbeats(client, heartbeat_recorder(worker))
             cleanup.callback(self.heartbeats.close)
             grace = worker.config(active_config=True)["graceful_shutdown_timeout"].total_seconds()

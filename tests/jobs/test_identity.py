@@ -28,7 +28,7 @@ from resilience.jobs import messages
 from resilience.jobs.lock_keys import KeyTemplate
 from resilience.jobs.messages import Lineage
 from resilience.jobs.request import Submission
-from resilience.jobs.runtime.inputs import receipt_keys
+from resilience.jobs.runtime.inputs import Origin
 from tests.waiting import eventually
 
 
@@ -67,7 +67,9 @@ def test_the_first_receipt_key_is_that_of_the_first_release():
     def charge(order: Order, db): ...
 
     definition = job(charge).__resilience_job__
-    keys = receipt_keys("default", Lineage("id", 0), "charge", definition, '{"id":7,"prices":{}}')
+    keys = Origin(
+        "default", Lineage("id", 0), "charge", definition, '{"id":7,"prices":{}}'
+    ).receipt_keys()
     assert keys == [
         "job:default:id:charge:18106cadf78625f0",
         "job:default:id:charge:5d01f7ed883d98ee",

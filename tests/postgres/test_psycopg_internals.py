@@ -39,4 +39,4 @@ def test_num_transactions_and_pipeline(connection, block):
 def test_prepared(connection):
     connection.execute("SELECT 1", prepare=True)
     internals.forget_prepared(connection)
-    assert not connection._prepared._names
+    assert not connection._prepared._names and connection._prepared._to_flush

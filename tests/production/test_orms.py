@@ -1,7 +1,6 @@
-"""SQLAlchemy and Django, used as docs/deployment.md and docs/outbox.md say."""
+"""SQLAlchemy and Django, used as the manual of release 0.1.0 said."""
 
 import json
-import re
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -89,8 +88,7 @@ DJANGO_JOBS = """
 
 @pytest.fixture
 def alchemy(served):
-    page = (ROOT / "docs/deployment.md").read_text()
-    served.write("alchemy.py", re.search(r'(?s)title="alchemy.py"\n(.*?)```', page)[1])
+    served.write("alchemy.py", (ROOT / "tests/production/alchemy_recipe.py").read_text())
     served.write("activities.py", ALCHEMY_JOBS)
     return served
 

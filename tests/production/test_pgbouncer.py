@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,10 +11,12 @@ from pathlib import Path
 import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from temporalio.client import Client
 
 from resilience import Database, SetupError, SyncJobs, advisory_lock, configure
 from resilience.devserver.process import Port
 from tests.production.application import JOBS, check_it_runs
+from tests.promises.clients import through
 from tests.waiting import until
 
 pytestmark = pytest.mark.timeout(120)
@@ -104,7 +107,36 @@ def test_db_jobs_and_the_outbox_run_through_a_transaction_pooler(
     assert not worker.events("outbox.delayed")
 
 
-def test_an_exclusive_job_through_a_transaction_pooler_is_refused(served, pooled, rows):
+@through(on=["map item"], hosts=1)
+async def test_exclusive_work_with_a_transaction_takes_turns_through_a_pooler(
+    orm, host, jobs, working, stack, url, sql, rows
+):
+    """Each reads, waits and writes, on two workers that have only three backends between them."""
+
+    async def body(n, db):
+        count = await orm.value(db, "SELECT count(*) FROM t")
+        await host.sleep(0.01)
+        await orm.insert(db, count)
+
+    with pgbouncer(url, "transaction", size=3) as pooled:
+        parts = conninfo_to_dict(pooled)
+        # What any application on asyncpg needs behind a pooler that loses prepared statements.
+        unnamed = {"statement_cache_size": 0, "prepared_statement_cache_size": 0}
+        unnamed["prepared_statement_name_func"] = lambda: ""
+        options = {"connect_args": unnamed} if orm.name == "session on asyncpg" else {}
+        await orm.use(re.sub(r":\d+/", f":{parts['port']}/", url), **options)
+        await orm.serve(body, exclusive=True, max_retries=0)
+        async with working(host.work, client=await Client.connect(stack.temporal.address)):
+            assert (await (await jobs.map(host.work, range(40))).wait(60)).succeeded == 40
+        await host.aclose()
+        assert sql("SELECT FROM pg_locks WHERE locktype = 'advisory'") == []
+    assert rows() == list(range(40))
+
+
+def test_an_exclusive_job_with_no_transaction_is_refused_through_a_pooler(served, pooled, rows):
+    served.write(
+        "activities.py", "from resilience import job\n@job(exclusive=True)\ndef alone(n): ..."
+    )
     served.worker()
     refused = served.run("run", "alone", "1", "--wait")
     assert refused.returncode != 0

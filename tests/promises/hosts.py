@@ -1,7 +1,8 @@
 """Every way to run work, behind one interface, so that each promise is tested on each.
 
 A test gives an `async def body(argument, db)`. A sync host runs it in a thread, with no event loop.
-A host that has no `db` of its own gives it the connection of `once`.
+With `db=True`, a plain call or an activity gives it the connection of `once`. With `db` set to an
+annotation, only a plain call does.
 """
 
 import asyncio
@@ -67,7 +68,9 @@ class Host(AsyncExitStack):
             self.work = job(name="work", **timeout | options)(function)
             configure(units={"unit": {"steps": [{"job": "work"}]}} if self.kind == "step" else {})
         else:
-            function = self._function(self._in_once(body, returns) if db else body, takes, returns)
+            if db is True or (db and self.kind == "plain call"):
+                body, db = self._in_once(body, returns, db), False
+            function = self._function(body, takes, returns, db)
             self.work = resilient(name="work", **options)(function)
         if self.kind != "plain call":
             await self._start_worker(**worker or {})
@@ -82,14 +85,15 @@ class Host(AsyncExitStack):
         function = awaited if self.is_async else blocking
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [inspect.Parameter("argument", kind, annotation=takes)]
-        parameters += [inspect.Parameter("db", kind)] * db
+        annotation = {} if db is True else {"annotation": db}
+        parameters += [inspect.Parameter("db", kind, **annotation)] if db else []
         function.__signature__ = inspect.Signature(parameters, return_annotation=returns)
         function.__annotations__ = {"argument": takes, "return": returns}
         return function
 
-    def _in_once(self, body, returns):
+    def _in_once(self, body, returns, db):
         async def in_once(argument, _):
-            async def work(connection) -> returns:
+            async def work(connection: Any if db is True else db) -> returns:
                 return await body(argument, connection)
 
             once = self.database.once(f"work:{argument}", work)

@@ -240,9 +240,9 @@ def resolve(annotation: Any, function: Callable[..., Any]) -> Any:
     return get_type_hints(holder, names, include_extras=True)["type"]
 
 
-def result_codec(function: Callable[..., Any]) -> Codec:
+def result_codec(function: Callable[..., Any], signature: inspect.Signature) -> Codec:
     """For what `function` returns. With no annotation, that is read as plain JSON values."""
-    annotation = inspect.signature(function).return_annotation
+    annotation = signature.return_annotation
     return (
         PLAIN if annotation is inspect.Signature.empty else codec_for(resolve(annotation, function))
     )

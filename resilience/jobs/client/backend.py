@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,9 +18,7 @@ from resilience.jobs.history import Record
 from resilience.jobs.messages import Lineage, Resumption
 from resilience.jobs.outbox.table import (
     JobTable,
-    Row,
     dump_context,
-    execute,
     load_context,
     status_of,
 )
@@ -27,9 +26,10 @@ from resilience.jobs.request import Submission, Target, checked_id, on_another_q
 from resilience.jobs.starter import Starter
 from resilience.jobs.status import JobState, JobStatus
 from resilience.policy.faults import is_transient
-from resilience.postgres.psycopg_internals import AnyConnection
+from resilience.postgres.adapters.callers import Caller, Row
 from resilience.temporal.connection import is_not_found
 
+RETRYABLE = (JobState.FAILED, JobState.CANCELLED)
 READ_TIMEOUT = 3.0
 """The SDK would keep trying an absent server for longer, while the table may have the answer."""
 
@@ -55,13 +55,13 @@ class Backend(Starter):
         if table := vars(self).pop("table", None):
             table.close()
 
-    async def enqueue(self, job: Submission, connection: AnyConnection | None = None) -> JobStatus:
+    async def enqueue(self, job: Submission, connection: Caller | None = None) -> JobStatus:
         """With a sync connection and no client of the user's, it never suspends."""
 
         async def ask(query: str, **parameters: object) -> list[Row]:
             if connection is None:
                 return await self.table.write(query, **parameters)
-            return await execute(connection, query, namespace=self.namespace, **parameters)
+            return await self.table.execute_on(connection, query, **parameters)
 
         if connection is not None:
             await self.table.prepare(connection)
@@ -174,6 +174,15 @@ class Backend(Starter):
             target, next_id, input, 0, codec.encode(lineage), record.task_queue, headers
         )
 
+    async def past_failures(self, job: Submission, retries: int) -> Submission:
+        """A child as its parent starts it after `retries` retries, each of which retries it too."""
+        with suppress(JobNotFound):
+            for _ in range(retries):
+                if (await self.record(job.id)).status.state not in RETRYABLE:
+                    break
+                job = replace(await self.successor(job.id), target=job.target, delay=job.delay)
+        return job
+
     async def retry(self, id: str) -> JobStatus:
         job = await self.successor(id)
         if await self.row(id):  # its successor belongs in the archive too
@@ -192,7 +201,7 @@ def _archived(row: Row) -> Record:
 
 
 def check_retryable(status: JobStatus) -> None:
-    if status.state not in (JobState.FAILED, JobState.CANCELLED):
+    if status.state not in RETRYABLE:
         raise JobConflict(
             f"the job {status.id} is {status.state}; only a failed or cancelled one is retried"
         )

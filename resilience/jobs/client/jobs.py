@@ -7,22 +7,31 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, I
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
-from psycopg import AsyncConnection
 from temporalio.client import Client
 
 from resilience._internal.codec import PLAIN
 from resilience._internal.codec.records import special_types
 from resilience._internal.durations import DurationLike, seconds
+from resilience.attempts import identity
 from resilience.jobs import messages
-from resilience.jobs.client.backend import Backend, check_retryable
+from resilience.jobs.client.backend import RETRYABLE, Backend, check_retryable
 from resilience.jobs.client.listing import listed
 from resilience.jobs.client.map_handle import MapHandle, retry_map
 from resilience.jobs.client.results import Outcomes
 from resilience.jobs.map.protocol import MAP
 from resilience.jobs.map.uploading import SHARD_SUFFIX, numbered, start_map
-from resilience.jobs.request import NO_INPUT, Submission, Target, checked_id, new_id, startable_id
+from resilience.jobs.request import (
+    NO_INPUT,
+    Submission,
+    Target,
+    checked_id,
+    new_id,
+    parents_retries,
+    startable_id,
+)
 from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
+from resilience.postgres.adapters.callers import caller_for
 
 T = TypeVar("T")
 
@@ -82,8 +91,9 @@ class Jobs:
         """Start a job, a unit or a workflow, now or after a durable `delay`.
 
         An id starts one job. With the same input you get that job again; with another, `JobConflict`.
+        With no id, inside a job or a `@resilient` activity, it gets the same one in each attempt.
         """
-        submission = Submission.of(job, input, id, delay)
+        submission = await self._submission(job, input, id, delay)
         await with_retries("run", lambda: self._backend.start(submission))
         return JobHandle(self, submission.id, submission.target)
 
@@ -101,9 +111,23 @@ class Jobs:
         `parallelism` is how many shards of up to 1,000 items run at once, over all workers.
         """
         target = Target.of(job)
+        parent, retries = identity.running.get() if id is None else None, parents_retries(id)
         id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)
-        await start_map(self._backend, target, id, numbered(target, items), parallelism)
+        id, is_new = await start_map(
+            self._backend, target, id, numbered(target, items), parallelism, parent=parent
+        )
+        for _ in range(0 if is_new else retries):
+            if (await self.status(id)).state in RETRYABLE:
+                id = await retry_map(self._backend, id)
         return MapHandle(self, id, target)
+
+    async def _submission(self, job: Any, input: Any, id: str | None, delay: Delay) -> Submission:
+        submission = Submission.of(job, input, id, delay)
+        if retries := parents_retries(id):
+            return await with_retries(
+                "run", partial(self._backend.past_failures, submission, retries)
+            )
+        return submission
 
     def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
         """For a map that was started earlier. With `job`, its results are typed."""
@@ -114,19 +138,20 @@ class Jobs:
         job: Any,
         input: Any = NO_INPUT,
         *,
-        connection: AsyncConnection[Any] | None = None,
+        connection: Any = None,
         id: str | None = None,
         delay: Delay = None,
     ) -> "JobHandle[Any]":
         """Store a job, which runs if and only if `connection`'s transaction commits.
 
+        `connection` is psycopg's, asyncpg's or Django's, or SQLAlchemy's session or connection.
         It needs no Temporal: a worker starts it. With no connection it is committed at once.
         """
-        submission = Submission.of(job, input, id, delay)
+        submission = await self._submission(job, input, id, delay)
         if connection is None:
             await with_retries("enqueue", lambda: self._backend.enqueue(submission))
         else:
-            await self._backend.enqueue(submission, connection)
+            await self._backend.enqueue(submission, caller_for(connection))
         return JobHandle(self, submission.id, submission.target, enqueued=True)
 
     async def resume(

@@ -7,15 +7,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar, overload
 
-from psycopg import Connection
-
 from resilience._internal.sync_bridge import run_blocking
 from resilience.jobs.client.iterators import CallerIterable, ReadAhead
 from resilience.jobs.client.jobs import PARALLELISM, Delay, JobHandle, Jobs, Returning
 from resilience.jobs.client.map_handle import MapHandle, Outcome
 from resilience.jobs.map.uploading import refuse_scalars
-from resilience.jobs.request import NO_INPUT, Submission
+from resilience.jobs.request import NO_INPUT, Submission, parents_retries
 from resilience.jobs.status import JobState, JobStatus, MapProgress
+from resilience.postgres.adapters.callers import caller_for
 
 T = TypeVar("T")
 
@@ -89,7 +88,7 @@ class SyncJobs:
         job: Any,
         input: Any = NO_INPUT,
         *,
-        connection: Connection[Any] | None = None,
+        connection: Any = None,
         id: str | None = None,
         delay: Delay = None,
     ) -> "SyncJobHandle[Any]":
@@ -97,10 +96,13 @@ class SyncJobs:
             return SyncJobHandle(
                 self, self._call(lambda jobs: jobs.enqueue(job, input, id=id, delay=delay))
             )
-        submission = Submission.of(job, input, id, delay)
-        run_blocking(
-            self._started()._backend.enqueue(submission, connection)
-        )  # in the caller's thread
+        if (caller := caller_for(connection)).is_async:
+            raise TypeError("this connection is async, so it needs `await Jobs.enqueue`")
+        if parents_retries(id):
+            submission = self._call(lambda jobs: jobs._submission(job, input, id, delay))
+        else:
+            submission = Submission.of(job, input, id, delay)
+        run_blocking(self._started()._backend.enqueue(submission, caller))  # in the caller's thread
         return SyncJobHandle(
             self, JobHandle(self._jobs, submission.id, submission.target, enqueued=True)
         )

@@ -11,6 +11,7 @@ from typing import Any
 from temporalio.service import RPCError
 
 from resilience._internal.codec import codec_for
+from resilience.attempts.identity import Identity
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history, messages
 from resilience.jobs.map import protocol
@@ -71,7 +72,9 @@ async def start_map(
     items: AsyncIterable[Item],
     parallelism: int,
     lineage: Lineage | None = None,
-) -> None:
+    parent: Identity | None = None,
+) -> tuple[str, bool]:
+    """Returns its id, and whether it is new. A `parent` replaces the id by one made of the items."""
     if not 1 <= parallelism <= 200:
         raise InvalidInput("parallelism should be from 1 to 200")
     existing = await with_retries("run", lambda: manifest_of(starter, id))
@@ -89,7 +92,7 @@ async def start_map(
                 uploads.append(asyncio.create_task(_start(starter, stored)))
                 if len(uploads) >= AT_ONCE:
                     await uploads.pop(0)
-            else:
+            if existing or parent:
                 values.add(shard)
             count, total = count + 1, total + len(shard)
         await asyncio.gather(*uploads)
@@ -97,16 +100,21 @@ async def start_map(
         await asyncio.gather(*uploads, return_exceptions=True)
         await _take_back(starter, prefix, 0 if existing else count)
         raise
+    id = parent.child_id(target.name, f"map {values.hash.hexdigest()}") if parent else id
     lineage = lineage or Lineage(id, time.time())
     ours = Manifest(target.name, lineage, prefix, count, total, digest.hexdigest(), parallelism)
     submission = Submission(Target.of(protocol.MAP), id, messages.text(messages.pack(ours)))
     if existing is None:
         try:
-            return await _start(starter, submission)
+            await _start(starter, submission)
+            return id, True
         except JobConflict:  # somebody used the id while we stored our items
-            await values.add_stored(starter, ours)
+            if not parent:
+                await values.add_stored(starter, ours)
             await _take_back(starter, prefix, count)
-    return await with_retries("run", lambda: _check_same(starter, submission, ours, values))
+    if not parent:
+        await with_retries("run", lambda: _check_same(starter, submission, ours, values))
+    return id, False
 
 
 class _ValueDigest:

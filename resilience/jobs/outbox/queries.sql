@@ -113,10 +113,6 @@ WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
 ))
 RETURNING id
 
--- name: database
--- Tells a database from its copies and standbys, with no privilege.
-SELECT current_database()::text AS name, extract(epoch FROM pg_postmaster_start_time())::text AS server
-
 -- name: exists
 SELECT to_regclass('resilience.jobs') IS NOT NULL AS exists
 

@@ -15,11 +15,12 @@ from resilience import settings
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history
 from resilience.jobs.history import Record
-from resilience.jobs.outbox.table import JobTable, Row, load_context
+from resilience.jobs.outbox.table import JobTable, load_context
 from resilience.jobs.request import Submission, Target
 from resilience.jobs.starter import Starter
 from resilience.jobs.status import Failure, JobState
 from resilience.policy.faults import is_transient
+from resilience.postgres.adapters.callers import Row
 from resilience.telemetry import log, metrics, tracing
 from resilience.telemetry.redaction import Redacted
 from resilience.temporal.connection import is_not_found

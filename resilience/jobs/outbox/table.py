@@ -2,24 +2,21 @@
 
 import json
 import re
+from functools import cached_property
 from importlib.resources import files
 from typing import Any
 from weakref import WeakSet
-
-from psycopg import AsyncConnection, AsyncCursor, Connection, Cursor
-from psycopg.rows import dict_row
 
 from resilience._internal.codec import codec_for
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
 from resilience.jobs.status import Failure, JobState, JobStatus
+from resilience.postgres.adapters.callers import Caller, Row, caller_for
 from resilience.postgres.lending import PooledConnection
-from resilience.postgres.psycopg_internals import AnyConnection
+from resilience.postgres.link import DATABASE, READ_COMMITTED
 from resilience.postgres.store import Store
 from resilience.telemetry import tracing
 from resilience.temporal.starting import Headers, dump_headers, load_headers
-
-Row = dict[str, Any]
 
 _parts = re.split(r"(?m)^-- name: (\w+)\n", (files(__package__) / "queries.sql").read_text("utf-8"))
 QUERIES = dict(zip(_parts[1::2], _parts[2::2], strict=True))
@@ -30,13 +27,18 @@ class JobTable:
 
     def __init__(self, namespace: str, pool_size: int | None = None) -> None:
         self.namespace = namespace
-        self._store = Store(pool_size=pool_size)
+        self._pool_size = pool_size
         self._exists = False
-        self._database: Row | None = None
+        self._database: str | None = None
         self._checked: WeakSet[object] = WeakSet()
 
+    @cached_property
+    def _store(self) -> Store:
+        return Store(pool_size=self._pool_size)
+
     def close(self) -> None:
-        self._store.close()
+        if store := vars(self).get("_store"):
+            store.close()
 
     async def exists(self) -> bool:
         """Only a write makes our tables, so a worker that never needs them leaves no trace."""
@@ -54,26 +56,25 @@ class JobTable:
     async def query(self, query: str, /, **parameters: object) -> list[Row]:
         return await self.write(query, **parameters) if await self.exists() else []
 
-    async def prepare(self, connection: AnyConnection) -> None:
+    async def execute_on(self, caller: Caller, query: str, /, **parameters: object) -> list[Row]:
+        return await caller.fetch(QUERIES[query], {"namespace": self.namespace, **parameters})
+
+    async def prepare(self, caller: Caller) -> None:
         """Make the table if need be, and refuse a connection to a database where no worker looks."""
-        if (
-            isinstance(connection, Connection | AsyncConnection)
-            and connection.pgconn in self._checked
-        ):
+        if (session := await caller.session()) in self._checked:
             return
-        [theirs] = await execute(connection, "database")
-        if theirs != self._database:  # ours is read again, since a restart changes it
-            async with self._store.session(
-                is_async=isinstance(connection, AsyncConnection)
-            ) as ours:
-                await self._store.migrate(ours)
-                [self._database] = await _execute_alone(ours, "database")
-        if theirs != self._database:
-            raise SetupError(
-                f"this connection's database, {theirs['name']}, is not the one on the server that "
-                "[postgres] url names, so no worker would find the job there"
-            )
-        self._checked.add(connection.pgconn)
+        if not await caller.prepare_test_database():
+            [row] = await caller.fetch(f"{DATABASE} AS name", {})
+            if row["name"] != self._database:  # ours is read again, since a restart changes it
+                async with self._store.session(is_async=caller.is_async) as ours:
+                    await self._store.migrate(ours)
+                    self._database = await ours.fetch_alone(DATABASE)
+            if row["name"] != self._database:
+                raise SetupError(
+                    f"this connection's database, {row['name'].rpartition(' ')[0]}, is not the one "
+                    "on the server that [postgres] url names, so no worker would find the job there"
+                )
+        self._checked.add(session)
 
 
 async def _execute_alone(
@@ -84,24 +85,11 @@ async def _execute_alone(
     if not connection.autocommit:
         await maybe_await(connection.set_autocommit(True))
     if session.baseline.is_read_committed:
-        return await execute(connection, query, **parameters)
-    await session.run("BEGIN ISOLATION LEVEL READ COMMITTED")
-    rows = await execute(connection, query, **parameters)
+        return await caller_for(connection).fetch(QUERIES[query], parameters)
+    await session.run(READ_COMMITTED)
+    rows = await caller_for(connection).fetch(QUERIES[query], parameters)
     await session.commit()
     return rows
-
-
-async def execute(connection: AnyConnection, query: str, /, **parameters: object) -> list[Row]:
-    """On any connection, whatever its row and cursor factories."""
-    cursor: Any
-    if isinstance(connection, AsyncConnection):
-        cursor = AsyncCursor(connection, row_factory=dict_row)
-    elif isinstance(connection, Connection):
-        cursor = Cursor(connection, row_factory=dict_row)
-    else:
-        raise TypeError(f"connection should be psycopg 3's, not {type(connection).__name__}")
-    await maybe_await(cursor.execute(QUERIES[query], parameters or None))
-    return await maybe_await(cursor.fetchall()) if cursor.pgresult.nfields else []
 
 
 def dump_context(headers: Headers) -> str | None:

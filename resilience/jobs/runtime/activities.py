@@ -15,7 +15,7 @@ from temporalio.exceptions import ApplicationError
 
 from resilience._internal.codec import codec_for
 from resilience.attempts.attempt import Attempt, Deferred, Description, Failed, Retry
-from resilience.errors import JobError, SetupError
+from resilience.errors import JobError, SettingsError, SetupError
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
@@ -23,7 +23,7 @@ from resilience.jobs.messages import Plan, Request
 from resilience.jobs.runtime import firings
 from resilience.jobs.runtime.catalog import Catalog
 from resilience.jobs.runtime.executor import JobExecutor, Resources, Work
-from resilience.jobs.runtime.inputs import receipt_keys
+from resilience.jobs.runtime.inputs import Origin
 from resilience.jobs.runtime.supervisor import Supervisor
 from resilience.jobs.status import Failure, Progress
 from resilience.telemetry.redaction import Redacted
@@ -44,8 +44,14 @@ class JobActivities:
     def __init__(self, catalog: Catalog, resources: Resources) -> None:
         self.catalog = catalog
         self.resources = resources
-        if outages := resources.state.outages:
-            outages.users |= {job.name for job in catalog.jobs.values() if job.uses_postgres}
+        for job in catalog.jobs.values():
+            try:
+                if job.uses_postgres:
+                    resources.state.needs_database(job.name, job.transaction, is_async=job.is_async)
+            except SettingsError:
+                raise
+            except ValueError as error:
+                raise SetupError(f"the job {job.path}: {error}") from None
 
     @activity.defn(name=messages.BEGIN)
     async def begin(self, packed: RawValue, input: RawValue, previous: RawValue) -> RawValue:
@@ -102,7 +108,7 @@ class JobActivities:
         work = Work(
             job,
             lineage.inputs.get(request.step.id) or messages.optional_text(input),
-            partial(_receipt_keys, job, request, input, info.namespace),
+            _origin(job, request, input),
             request.largest_result,
             group=job.name,
             since=lineage.began,
@@ -145,10 +151,10 @@ class JobActivities:
 
     async def _stored_result(self, job: Job, request: Request, input: RawValue) -> str | None:
         try:
-            keys = _receipt_keys(job, request, input, activity.info().namespace)
+            keys = _origin(job, request, input).receipt_keys()
         except Exception:  # the input is not valid, and the attempt will say why
             return None
-        return await self.resources.store.receipt(keys, is_async=True) if keys else None
+        return await self.resources.state.store.receipt(keys, is_async=True) if keys else None
 
 
 def unknown_job(problem: str) -> Failure:
@@ -165,10 +171,10 @@ def _heartbeat_details(attempt: Attempt, context: JobContext) -> list[object]:
     return [asdict(context.last_progress)] if context.last_progress else []
 
 
-def _receipt_keys(job: Job, request: Request, input: RawValue, namespace: str) -> list[str]:
+def _origin(job: Job, request: Request, input: RawValue) -> Origin:
     assert request.step
     json = messages.optional_text(input)
-    return receipt_keys(namespace, request.lineage, request.step.id, job, json)
+    return Origin(activity.info().namespace, request.lineage, request.step.id, job, json)
 
 
 @contextmanager

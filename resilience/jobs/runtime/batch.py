@@ -30,7 +30,7 @@ from resilience.jobs.map.protocol import Batch, Report
 from resilience.jobs.map.shards import filled_inputs
 from resilience.jobs.runtime.activities import JobActivities, unknown_job
 from resilience.jobs.runtime.executor import JobExecutor, Work
-from resilience.jobs.runtime.inputs import receipt_keys, with_generated_defaults
+from resilience.jobs.runtime.inputs import Origin, with_generated_defaults
 from resilience.jobs.status import Failure
 from resilience.telemetry.events import job_ended
 from resilience.temporal.activity_host import delay_of, result_of
@@ -170,13 +170,11 @@ class BatchRun:
 
     async def _run_item(self, index: int, text: str) -> None:
         job, go, number = self._job, self._batch.go, 1
-        keys = partial(
-            receipt_keys, self._info.namespace, go.lineage, f"{job.name}[{index}]", job, text
-        )
+        origin = Origin(self._info.namespace, go.lineage, f"{job.name}[{index}]", job, text)
         json, places = self._filled.get(index, text), [self._batches.places]
         # Shard by shard, since each shard that has news costs two workflow tasks a second.
         since = go.lineage.began + go.number / 1000
-        work = Work(job, json, keys, protocol.MAX_RESULT, go.map_id, since, places=places)
+        work = Work(job, json, origin, protocol.MAX_RESULT, go.map_id, since, places=places)
         while not self._leaving.is_set():
             id = f"{go.map_id}[{index}]"
             bind_contextvars(job=job.name, workflow_id=id, attempt=number)

@@ -16,7 +16,6 @@ from resilience.jobs.definition import NAME, Job
 from resilience.jobs.messages import MAX_CRASHES, Plan, Request, Step
 from resilience.jobs.runtime.inputs import MAX_FILLED, with_generated_defaults
 from resilience.policy.values import suggest
-from resilience.postgres.connecting import configured_url
 from resilience.settings.schedule_tables import StepTable, UnitsTable, UnitTable, secret_source
 from resilience.settings.sources import dotenv_variable
 
@@ -60,8 +59,6 @@ class Catalog:
         """Check at the worker's start what would otherwise fail a run."""
         for job in self.jobs.values():
             job.check()
-            if job.uses_postgres:
-                configured_url()
         if self._units.enabled:
             self._unit_parameters = resolved(self._units.parameters, ("units", "parameters"))
         for name, unit in self._units.named.items():

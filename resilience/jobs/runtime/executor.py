@@ -2,16 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
-
-from psycopg import Error
 
 from resilience import settings
 from resilience._internal.durations import format_duration
@@ -19,15 +16,17 @@ from resilience._internal.sync_bridge import interrupt, maybe_await, run_blockin
 from resilience.attempts.admission import FairQueue
 from resilience.attempts.attempt import Attempt, Outcome, Proceed, Stage, Succeeded
 from resilience.attempts.load import LoadLimiter, Meter
-from resilience.errors import LockTimeout, Permanent
+from resilience.errors import LockLost, LockTimeout, Permanent
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
-from resilience.jobs.runtime.inputs import read_input
+from resilience.jobs.runtime.inputs import Origin, read_input
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.lease import Lease
+from resilience.postgres.link import Link
 from resilience.postgres.pool import PoolTimeout
-from resilience.postgres.store import Store
+from resilience.postgres.store import Once
+from resilience.postgres.transaction_locks import TransactionLock
 from resilience.temporal.activity_host import WorkerState
 
 FLAG_GRACE = 1.0
@@ -49,15 +48,9 @@ class Resources:
         self.threads = ThreadPoolExecutor(1024, "job")  # made as needed; admission is the limit
         self.load = LoadLimiter()
         self.shared: Any = None
-        self._store: Store | None = None
         size = settings.current().postgres.pool_size
         self._connections = {locks: FairQueue(size, CONNECTION) for locks in (False, True)}
         self._keys: dict[object, FairQueue] = {}
-
-    @property
-    def store(self) -> Store:
-        self._store = self._store or Store()
-        return self._store
 
     def queues_for(self, job: Job, key: object, places: Sequence[FairQueue]) -> list[FairQueue]:
         """In this order, so that nothing scarce is held while waiting for something else."""
@@ -71,13 +64,7 @@ class Resources:
         while True:
             await asyncio.sleep(1)
             self._keys = {key: queue for key, queue in self._keys.items() if not queue.is_unused()}
-            if self._store:
-                self._store.pool.close_spare()
-
-    def close(self) -> None:
-        store, self._store = self._store, None
-        if store:
-            store.close()
+            self.state.close_spare()
 
 
 @dataclass(frozen=True)
@@ -86,7 +73,7 @@ class Work:
 
     job: Job
     json: str | None
-    receipt_keys: Callable[[], list[str]]
+    origin: Origin
     max_result: int
     group: str
     """Admission is fair between groups: a job's name, or a map's id."""
@@ -107,7 +94,10 @@ class JobExecutor:
         self._value: object = None
         self._key: Any = None
         self._db: Any = None
+        self._link: Link | None = None
         self._lease: Lease | None = None
+        self._lock: Lease | TransactionLock | None = None
+        self._lost = asyncio.get_running_loop().create_future()
         self._began: tuple[float, float] | None = None  # the time, and the loop's stalls until then
         self._has_returned = False
         self._thread: int | None = None  # while it is in the body
@@ -116,9 +106,10 @@ class JobExecutor:
     async def run(self, attempt: Attempt, once_admitted: Sequence[Stage] = ()) -> Outcome:
         """A success holds the result as JSON."""
         stages: list[Stage] = [self._read_input, self._admit, *once_admitted, self._enforce_timeout]
+        stages += self._resources.state.django_stages(is_async=self._job.is_async)
         stages += [self._hold_lock] if self._job.lock else []
-        stages += [self._commit_once] if self._job.takes_db else []
-        attempt.arguments = self._arguments
+        stages += [self._commit_once] if self._job.has_transaction else []
+        attempt.arguments, attempt.identity = self._arguments, self._work.origin.identity()
         return await self._resources.state.run(attempt, stages, partial(self._call, attempt))
 
     async def _read_input(self, attempt: Attempt, proceed: Proceed) -> Outcome:
@@ -155,8 +146,12 @@ class JobExecutor:
                     raise TimeoutError(
                         f"the attempt ran past its timeout of {format_duration(timeout)}"
                     )
-                await asyncio.wait([running], timeout=timeout - spent)
-        except (asyncio.CancelledError, TimeoutError):
+                if self._lost.done():
+                    raise LockLost(f"the lock {self._key!r} was lost with its connection")
+                await asyncio.wait(
+                    [running, self._lost], timeout=timeout - spent, return_when="FIRST_COMPLETED"
+                )
+        except (asyncio.CancelledError, TimeoutError, LockLost):
             if not await self._stop(running):
                 raise
         finally:
@@ -178,28 +173,33 @@ class JobExecutor:
         return monotonic() - began - credit
 
     async def _hold_lock(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        job, store = self._job, self._resources.state.store
         attempt.waiting_for = LOCK
         wait = min(self._admission.time_to_wait(attempt), MAX_LOCK_WAIT)
-        lock = self._resources.store.lock(self._key, wait, False, True, is_async=self._job.is_async)
-        async with lock as self._lease:
-            self._admission.stop_waiting(attempt)
-            self._lease.on_loss = self._context.cancellation.set
+        if job.transaction and not await store.can_lease(job.transaction, is_async=job.is_async):
+            lost = partial(self._lost.get_loop().call_soon_threadsafe, self._lost.set_result, None)
+            self._lock = TransactionLock(self._key, wait, lost)
+            return await proceed()
+        async with store.lock(self._key, wait, False, True, is_async=job.is_async) as lease:
+            self._lock = self._lease = lease
+            lease.on_loss = self._context.cancellation.set
             return await proceed()
 
     async def _commit_once(self, attempt: Attempt, proceed: Proceed) -> Outcome:
-        async def in_transaction(db: Any) -> Any:
-            self._db = db
+        async def work(db: Any, link: Link) -> Any:
+            self._db, self._link = db, link
             outcome = await proceed()
             assert isinstance(outcome, Succeeded)  # past this stage, a failure must be raised
             return outcome.value
 
-        store, keys = self._resources.store, self._work.receipt_keys()
-        return Succeeded(
-            await store.once_as_json(keys, in_transaction, self._lease, is_async=self._job.is_async)
-        )
+        job, keys = self._job, self._work.origin.receipt_keys()
+        assert job.transaction
+        once = Once(keys, job.transaction, work, self._encode, job.is_async, self._lock)
+        return Succeeded(await self._resources.state.store.commit_once(once))
 
     async def _call(self, attempt: Attempt) -> Outcome:
         job, context = self._job, self._context
+        self._admission.stop_waiting(attempt)
         self._began = monotonic(), self._resources.load.stalled
         try:
             result = await self._call_function()
@@ -219,8 +219,10 @@ class JobExecutor:
         if context.cancelled:  # a body that returned early has only done part of its work
             raise asyncio.CancelledError
         self._has_returned = True
-        encode, limit = job.result.encode, self._work.max_result
-        return Succeeded(messages.encode(encode, result, "the result", limit))
+        return Succeeded(result if job.has_transaction else self._encode(result))
+
+    def _encode(self, result: object) -> str:
+        return messages.encode(self._job.result.encode, result, "the result", self._work.max_result)
 
     async def _call_function(self) -> Any:
         job = self._job
@@ -255,12 +257,11 @@ class JobExecutor:
         with self._mutex:
             if thread := self._thread:
                 interrupt(thread, asyncio.CancelledError)
-        if thread and self._db:
-            with suppress(Error):
-                await asyncio.to_thread(self._db.cancel_safe, timeout=FLAG_GRACE)
+        if thread and self._link:
+            await asyncio.to_thread(self._link.cancel)
         await asyncio.wait([running], timeout=FLAG_GRACE)
         # A thread that is stuck in a call keeps its lock, and can't commit when it comes out.
         # Without a lock it has no reason to keep the receipt from the next attempt.
         with self._mutex:
-            if self._db and self._thread and not self._lease:
-                self._db.lender.session.cut()
+            if self._link and self._thread and not self._lock:
+                self._link.cut()

@@ -1,11 +1,13 @@
 """How a worker reads a job's input, and which receipts that input has."""
 
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
 from resilience._internal.codec import codec_for
 from resilience._internal.codec.identity import canonical
 from resilience._internal.codec.records import unset_nones
+from resilience.attempts.identity import Identity
 from resilience.errors import InvalidInput
 from resilience.jobs import messages
 from resilience.jobs.definition import Job
@@ -66,24 +68,43 @@ def _must_be_sent(job: Job, reason: str) -> InvalidInput:
     )
 
 
-def receipt_keys(
-    namespace: str, lineage: Lineage, step: str, job: Job, json: str | None
-) -> list[str]:
-    """The keys hold the input's digest, since an id can be used again once Temporal has forgotten it.
+@dataclass(frozen=True)
+class Origin:
+    """What tells one job, step or map item from every other, over its attempts and retries.
 
-    The first is of the JSON as it was sent, which is all that release 0.1.0 looks for. The next is
-    of the JSON that its client sends for this value, and the last is the same for all equal values.
+    Its keys hold the input's digest, since an id can be used again once Temporal has forgotten it.
     """
-    if not job.takes_db:
-        return []
-    if not job.input_parameter:
-        others = [] if json in (None, "null") else [codec_for(Any).identity(json or "")]
-    elif json is None:
-        others = [canonical(job.default_input, job.input.annotation)] * job.input_is_optional
-    else:
-        value = job.input.decode(json)
-        in_full = [job.input.dump(value).decode()] if unset_nones(value) else []
-        others = [*in_full, job.input.identity(json)]
-    texts = dict.fromkeys((json or "", *others))
-    digests = (blake2b(text.encode(), digest_size=8).hexdigest() for text in texts)
-    return [f"job:{namespace}:{lineage.root}:{step}:{digest}" for digest in digests]
+
+    namespace: str
+    lineage: Lineage
+    step: str
+    job: Job
+    json: str | None
+
+    def receipt_keys(self) -> list[str]:
+        spellings = dict.fromkeys(self._spellings()) if self.job.has_transaction else ()
+        return [self._key(text) for text in spellings]
+
+    def identity(self) -> Identity:
+        return Identity(lambda: self._key(self._spellings()[-1]), self.lineage.retries)
+
+    def _key(self, text: str) -> str:
+        digest = blake2b(text.encode(), digest_size=8).hexdigest()
+        return f"job:{self.namespace}:{self.lineage.root}:{self.step}:{digest}"
+
+    def _spellings(self) -> list[str]:
+        """The first is the JSON as it was sent, which is all that release 0.1.0 looks for.
+
+        The next is the JSON that its client sends for this value. The last is the same for all
+        equal values.
+        """
+        job, json = self.job, self.json
+        if not job.input_parameter:
+            others = [] if json in (None, "null") else [codec_for(Any).identity(json or "")]
+        elif json is None:
+            others = [canonical(job.default_input, job.input.annotation)] * job.input_is_optional
+        else:
+            value = job.input.decode(json)
+            in_full = [job.input.dump(value).decode()] if unset_nones(value) else []
+            others = [*in_full, job.input.identity(json)]
+        return [json or "", *others]

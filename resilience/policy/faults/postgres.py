@@ -38,6 +38,7 @@ _TRANSIENT_SQLSTATES = (
 
 _VERDICTS = {
     "asyncpg.ClientConfigurationError": False,
+    "asyncpg.OutdatedSchemaCacheError": True,
     "asyncpg.TargetServerAttributeNotMatched": True,
     "psycopg.ConnectionTimeout": True,
     "psycopg.PipelineAborted": False,
@@ -65,12 +66,17 @@ def is_database_error(error: BaseException) -> bool:
 
 def classify(error: BaseException) -> bool | None:
     if state := _own_sqlstate(error):
-        return state.startswith(_TRANSIENT_SQLSTATES)
+        return state.startswith(_TRANSIENT_SQLSTATES) or (state == "0A000" and _is_stale(error))
     if (verdict := look_up(error, _VERDICTS)) is not None:
         return verdict
     if is_a(error, "sqlalchemy.DBAPIError") and attribute(error, "connection_invalidated"):
         return True
     return _classify_by_text(error)
+
+
+def _is_stale(error: BaseException) -> bool:
+    """Whether asyncpg had cached a statement whose table has changed. It has now forgotten it."""
+    return any(is_a(cause, "asyncpg.InvalidCachedStatementError") for cause in causes(error))
 
 
 def _classify_by_text(error: BaseException) -> bool | None:

@@ -1,0 +1,70 @@
+"""What a `@resilient` function needs when it is the running activity: its `db`, or `atomic`."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from resilience._internal.codec import resolve
+from resilience.errors import SetupError
+from resilience.postgres import adapters
+from resilience.postgres.adapters import Transaction
+
+
+class ActivityBody:
+    """The user's function, and the transaction that it asks for."""
+
+    def __init__(
+        self, function: Callable[..., Any], *, is_async: bool, atomic: bool | str, isolation: object
+    ) -> None:
+        self.function, self.is_async, self.atomic = function, is_async, atomic
+        self.signature = inspect.Signature()
+        with suppress(ValueError, TypeError):  # some builtins have none
+            self.signature = inspect.signature(function)
+        self.names_db = "db" in self.signature.parameters
+        try:
+            has_transaction = bool(atomic) or self.names_db
+            self.isolation = adapters.checked_isolation(isolation, has_transaction=has_transaction)
+            if atomic:
+                adapters.for_django(atomic).check(is_async=is_async)
+        except ValueError as error:
+            raise self.refusal(error) from None
+
+    @cached_property
+    def takes(self) -> Transaction | None:
+        """What its `db` asks for. A parameter that is merely named so is an ordinary argument."""
+        if self.names_db:
+            with suppress(NameError, TypeError, AttributeError):
+                annotation = resolve(self.signature.parameters["db"].annotation, self.function)
+                return adapters.for_class(annotation)
+        return None
+
+    @cached_property
+    def transaction(self) -> Transaction | None:
+        if self.atomic and self.takes:
+            raise self.refusal("it can take `db` or be atomic, but not both")
+        if asked := adapters.for_django(self.atomic) if self.atomic else self.takes:
+            return replace(asked, isolation=self.isolation)
+        if self.isolation:
+            raise self.refusal(f"isolation needs `db` to be annotated with {adapters.KNOWN}")
+        return None
+
+    @cached_property
+    def position(self) -> int | None:
+        """Of `db` among the positional parameters."""
+        parameter = self.signature.parameters["db"]
+        is_named = parameter.kind is parameter.KEYWORD_ONLY
+        return None if is_named else list(self.signature.parameters).index("db")
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], db: object) -> Any:
+        if not self.takes:
+            return self.function(*args, **kwargs)
+        if (at := self.position) is None or at > len(args):
+            return self.function(*args, **kwargs, db=db)
+        return self.function(*args[:at], db, *args[at:], **kwargs)
+
+    def refusal(self, problem: object) -> SetupError:
+        name = getattr(self.function, "__qualname__", type(self.function).__name__)
+        return SetupError(f"the decorator on {name}: {problem}")
