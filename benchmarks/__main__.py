@@ -7,6 +7,7 @@ ALL = [
     "decorator",
     "background",
     "postgres",
+    "orms",
     "http",
     "commands",
     "schedules",

@@ -7,7 +7,7 @@ import asyncpg
 import psycopg
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
 
 from benchmarks.contenders import TABLE, dbos_queue
 from benchmarks.rates import each, each_async, keys, race
@@ -16,6 +16,23 @@ from resilience.testing import LocalStack
 
 ROW = {"n": 1, "note": ""}
 factory = None
+
+
+class Model(DeclarativeBase): ...
+
+
+class Payment(Model):
+    __tablename__ = "payments"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    cents: Mapped[int]
+
+
+def add(session: Session) -> None:
+    session.add(Payment(cents=5))
+
+
+async def add_async(session: AsyncSession) -> None:
+    session.add(Payment(cents=5))
 
 
 def insert(session: Session) -> None:
@@ -30,32 +47,35 @@ async def insert_asyncpg(connection: asyncpg.Connection) -> None:
     await connection.execute("INSERT INTO rows (n, note) VALUES ($1, $2)", 1, "")
 
 
-def through_sqlalchemy(runner, url, dbos, driver, *, is_async, own_engine):
+def through_sqlalchemy(runner, url, dbos, driver, *, is_async, own_engine, as_object):
     global factory
     engine_url = url.replace("postgresql:", f"postgresql+{driver}:")
     configure(postgres={"sessionmaker": f"{__name__}:factory"} if own_engine else {})
+    work = [[insert, add], [insert_async, add_async]][is_async][as_object]
     if is_async:
         factory, db = async_sessionmaker(create_async_engine(engine_url)), AsyncDatabase()
 
         async def bare():
             async with factory.begin() as session:
-                await insert_async(session)
+                await work(session)
 
         runs = {
-            "resilience": each_async(runner, lambda: db.once(next(keys), insert_async)),
+            "resilience": each_async(runner, lambda: db.once(next(keys), work)),
             "no receipt": each_async(runner, bare),
-            "DBOS": lambda calls: runner.run(dbos(calls)),
         }
+        if not as_object:  # DBOS's transaction sends that same statement
+            runs["DBOS"] = lambda calls: runner.run(dbos(calls))
     else:
         factory, db = sessionmaker(create_engine(engine_url)), Database()
 
         def bare():
             with factory.begin() as session:
-                insert(session)
+                work(session)
 
-        runs = {"resilience": each(lambda: db.once(next(keys), insert)), "no receipt": each(bare)}
+        runs = {"resilience": each(lambda: db.once(next(keys), work)), "no receipt": each(bare)}
     where = f"the application's engine on {driver}" if own_engine else "our pool"
-    race(f"SQLAlchemy, {'async' if is_async else 'sync'}, {where}", runs)
+    what = "an object" if as_object else "a statement"
+    race(f"SQLAlchemy, {'async' if is_async else 'sync'}, {where}, {what}", runs)
 
 
 def through_asyncpg(runner, url):
@@ -78,6 +98,7 @@ with LocalStack() as stack, asyncio.Runner() as runner:
     url = os.environ["RESILIENCE_POSTGRES__URL"] = stack.postgres.url
     with psycopg.connect(url) as connection:
         connection.execute(TABLE)
+        connection.execute("CREATE TABLE payments (id serial PRIMARY KEY, cents int)")
     dbos = runner.run(dbos_queue.launch())
     for driver, is_async, own_engine in [
         ("psycopg", True, False),
@@ -87,6 +108,8 @@ with LocalStack() as stack, asyncio.Runner() as runner:
         ("psycopg", False, True),
         ("psycopg2", False, True),
     ]:
-        through_sqlalchemy(runner, url, dbos, driver, is_async=is_async, own_engine=own_engine)
+        for as_object in (False, True):
+            options = {"is_async": is_async, "own_engine": own_engine, "as_object": as_object}
+            through_sqlalchemy(runner, url, dbos, driver, **options)
     through_asyncpg(runner, url)
     dbos_queue.DBOS.destroy()

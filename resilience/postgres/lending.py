@@ -88,8 +88,11 @@ class Baseline:
         settings: dict[str, str],
     ) -> Self:
         """`settings` are those that we or a pooler have SET, which RESET ALL would lose."""
-        calls = [
-            f"set_config({session.quote(name)}, {session.quote(value)}, false)"
+        # SET is quicker, but would take a list for one item.
+        again = [
+            f"SET {name} = {value}"
+            if name.isidentifier() and value.isdecimal() and value.isascii()
+            else f"SELECT set_config({session.quote(name)}, {session.quote(value)}, false)"
             for name, value in settings.items()
         ]
         timeout = settings.get("tcp_user_timeout") if is_direct else None
@@ -99,7 +102,7 @@ class Baseline:
             not (is_direct or current().postgres.session_pooler),
             is_read_committed,
             session.pgconn.parameter_status(b"session_authorization"),
-            ", ".join([RESET, *calls]),
+            "; ".join([RESET, *again]),
             {"tcp_user_timeout": timeout} if timeout else {},
             int(next(given, None) or 0),
         )
@@ -108,7 +111,7 @@ class Baseline:
 class PooledConnection(RawConnection):
     """A connection that we opened. Users' code reaches it only through a `Loan`."""
 
-    on_begin = ""
+    on_begin, shows_only_last_result = "", False
 
     def __init__(self, pgconn: PGconn, baseline: Baseline, *, is_async: bool) -> None:
         super().__init__(AsyncConnection(pgconn) if is_async else Connection(pgconn))
@@ -146,9 +149,6 @@ class PooledConnection(RawConnection):
     def is_lost(self) -> bool:
         return self.connection.closed or has_hung_up(self.pgconn.socket)
 
-    async def has_rows(self, sql: str) -> bool:
-        return bool((await self.run(sql))[-1].ntuples)
-
     async def fetch_alone(self, query: str) -> str | None:
         return await self.fetch_value(f"{READ_COMMITTED}; {query}; COMMIT")
 
@@ -167,7 +167,7 @@ class PooledConnection(RawConnection):
             raise errors.InFailedSqlTransaction(
                 "nothing was committed: a statement failed, and its error was swallowed"
             )
-        if reset and results[-1].status == pq.ExecStatus.TUPLES_OK:
+        if reset and results[-1].status != pq.ExecStatus.FATAL_ERROR:
             self._was_reset()
 
     async def roll_back(self) -> None:

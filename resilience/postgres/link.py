@@ -35,14 +35,21 @@ class Link(Protocol):
 
     @property
     def on_begin(self) -> str:
-        """Statements that each transaction begins with."""
+        """Calls of `set_config` that each transaction begins with, each followed by a comma."""
 
     @property
     def has_changed_user(self) -> bool:
         """Whether the work may have sent SET SESSION AUTHORIZATION."""
 
     @property
+    def shows_only_last_result(self) -> bool:
+        """Whether the query that `has_rows` is asked about must be the last statement."""
+
+    @property
     def is_lost(self) -> bool: ...
+
+    @property
+    def in_transaction(self) -> bool: ...
 
     def quote(self, text: str) -> str: ...
 
@@ -50,7 +57,7 @@ class Link(Protocol):
         """Run statements, in one round trip."""
 
     async def has_rows(self, sql: str) -> bool:
-        """Run statements. Returns whether the last one found a row."""
+        """Run statements. Returns whether the last query found a row."""
 
     async def fetch_alone(self, query: str) -> str | None:
         """One value, from a READ COMMITTED transaction of its own."""

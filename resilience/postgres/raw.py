@@ -94,6 +94,11 @@ class RawConnection:
                 return None if value is None else value.decode(self.encoding)
         return None
 
+    async def has_rows(self, sql: str) -> bool:
+        """Run statements. Returns whether the last query found a row."""
+        results = reversed(await self.run(sql))
+        return next((r.ntuples > 0 for r in results if r.status == ExecStatus.TUPLES_OK), False)
+
     async def run(self, sql: str, timeout: float = math.inf) -> list[PGresult]:
         """Run statements, and raise the error of the one that fails."""
         self.raise_any(results := await self.exchange(sql, timeout))

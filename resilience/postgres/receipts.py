@@ -15,16 +15,15 @@ _PRUNE_AT_ONCE = 1000
 
 # A held cursor is run when its transaction commits, so until we close it no COMMIT can succeed.
 # Closing it also proves that the transaction is still the one that claimed the key.
-# The answer is the last statement's count of rows, since that is all that some drivers show.
 _CLAIM = """
     DECLARE resilience_guard CURSOR WITH HOLD FOR SELECT resilience.refuse_commit();
-    SELECT set_config('resilience.claimant', current_setting('role'), true),
-        set_config('resilience.repeat', (coalesce({claims}) IS NOT NULL)::text, true);
-    {savepoint} SELECT WHERE current_setting('resilience.repeat') = 'true'
+    SELECT {on_begin} set_config('resilience.claimant', current_setting('role'), true)
+    WHERE coalesce({claims}) IS NULL;
 """
+_HAS_CLAIMED = "SELECT WHERE current_setting('resilience.claimant', true) <> ''"
 # The work may have taken a role with no rights on our table; deferred triggers need it back.
 _AS_THE_CLAIMANT = """
-    CLOSE resilience_guard; SELECT set_config('resilience.role', current_setting('role'), true); {user}
+    SELECT set_config('resilience.role', current_setting('role'), true); {user}
     SELECT set_config(
         'role', coalesce(nullif(current_setting('resilience.claimant'), ''), 'none'), true
     );
@@ -54,6 +53,8 @@ class Receipts:
         self._retention = retention
         self._next_prune = 0.0
         self._is_migrated = False
+        self._changes_role = False
+        """Whether some work has ended in a role that may not write a receipt."""
 
     async def migrate(self, link: Link) -> None:
         if not self._is_migrated:
@@ -79,7 +80,7 @@ class Receipts:
             if (stored := await self.look_up(link, keys)) is not None:
                 return stored
         result = await work()
-        await _seal(link, keys, result, blindly=isolation != "read committed")
+        await self._seal(link, keys, result, blindly=isolation != "read committed")
         return result
 
     async def look_up(self, link: Link, keys: Sequence[str]) -> str | None:
@@ -100,13 +101,11 @@ class Receipts:
     ) -> bool:
         """Begin a transaction. Returns whether every key is now its own."""
         claims = (f"resilience.claim({link.quote(key)}, {self._retention})" for key in keys)
-        claim = link.on_begin + _CLAIM.format(
-            claims=", ".join(claims), savepoint=f"SAVEPOINT {SAVEPOINT};" * savepoint
-        )
+        claim = _CLAIM.format(on_begin=link.on_begin, claims=", ".join(claims))
+        if savepoint:
+            claim += f"SAVEPOINT {SAVEPOINT};" + _HAS_CLAIMED * link.shows_only_last_result
         try:
-            return not await (
-                lock.take(link, begin, claim) if lock else link.has_rows(begin + claim)
-            )
+            return await (lock.take(link, begin, claim) if lock else link.has_rows(begin + claim))
         except Exception as error:
             if sqlstate(error) != "40001":  # a rival committed after our snapshot was taken
                 raise
@@ -119,21 +118,28 @@ class Receipts:
             if pruned == str(_PRUNE_AT_ONCE):
                 self._next_prune = 0.0
 
-
-async def _seal(link: Link, keys: Sequence[str], result: str, *, blindly: bool) -> None:
-    """Store the result, and commit."""
-    user = "SET LOCAL SESSION AUTHORIZATION DEFAULT;" * link.has_changed_user
-    quoted, literal = [link.quote(key) for key in keys], link.quote(result)
-    if blindly:
-        seal = _SEAL_BLINDLY.format(keys=", ".join(quoted), result=literal)
-    else:
-        seal = "SELECT " + ", ".join(f"resilience.seal({key}, {literal})" for key in quoted)
-    try:
-        await link.commit(_AS_THE_CLAIMANT.format(user=user, statement=seal))
-    except Exception as error:
-        if reason := _NOT_COMMITTED.get(sqlstate(error)):
-            raise Permanent(f"nothing was committed: {reason}") from None
-        raise
+    async def _seal(self, link: Link, keys: Sequence[str], result: str, *, blindly: bool) -> None:
+        """Store the result, and commit."""
+        quoted, literal = [link.quote(key) for key in keys], link.quote(result)
+        if blindly:
+            seal = _SEAL_BLINDLY.format(keys=", ".join(quoted), result=literal)
+        else:
+            seal = "SELECT " + ", ".join(f"resilience.seal({key}, {literal})" for key in quoted)
+        first = "CLOSE resilience_guard;"
+        try:
+            if not self._changes_role:
+                try:
+                    return await link.commit(f"{first} SAVEPOINT resilience_seal; {seal};")
+                except Exception as error:
+                    if sqlstate(error) != "42501" or not link.in_transaction:
+                        raise
+                    self._changes_role, first = True, "ROLLBACK TO resilience_seal;"
+            user = "SET LOCAL SESSION AUTHORIZATION DEFAULT;" * link.has_changed_user
+            await link.commit(first + _AS_THE_CLAIMANT.format(user=user, statement=seal))
+        except Exception as error:
+            if reason := _NOT_COMMITTED.get(sqlstate(error)):
+                raise Permanent(f"nothing was committed: {reason}") from None
+            raise
 
 
 def check_key(key: str) -> None:

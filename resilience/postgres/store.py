@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from psycopg import Error, OperationalError, ProgrammingError
 
 from resilience import settings
-from resilience._internal.codec import result_codec
+from resilience._internal.codec import Codec, result_codec
 from resilience._internal.contexts import async_context_manager
 from resilience._internal.durations import DurationLike, seconds
 from resilience._internal.sync_bridge import maybe_await, pause
@@ -152,11 +153,7 @@ class Store:
         *,
         is_async: bool,
     ) -> Any:
-        signature, transaction = inspect.signature(work), Transaction()
-        codec = result_codec(work, signature)
-        for first in list(signature.parameters.values())[:1]:
-            with suppress(ValueError):  # such as a protocol of the application's own
-                transaction = adapters.for_parameter(first, work)
+        transaction, codec = _read_annotations(work)
         if transaction.library != "psycopg":
             try:
                 if on and transaction.library == "asyncpg":
@@ -300,6 +297,23 @@ class Store:
                 f"exclusive needs {origin} to reach the database of [postgres] url, where the locks are"
             )
         self._same_database.add(origin)
+
+
+_annotations: "WeakKeyDictionary[Any, tuple[Transaction, Codec]]" = WeakKeyDictionary()
+
+
+def _read_annotations(work: Callable[..., Any]) -> tuple[Transaction, Codec]:
+    """What the work's first parameter asks for, and how its result is stored."""
+    if inspect.isfunction(work) and work in _annotations:
+        return _annotations[work]
+    signature, transaction = inspect.signature(work), Transaction()
+    for first in list(signature.parameters.values())[:1]:
+        with suppress(ValueError):  # such as a protocol of the application's own
+            transaction = adapters.for_parameter(first, work)
+    found = transaction, result_codec(work, signature)
+    if inspect.isfunction(work):
+        _annotations[work] = found
+    return found
 
 
 async def _call(once: Once, borrowed: Borrowed) -> Any:

@@ -174,7 +174,7 @@ async def test_work_that_turns_read_only_is_told_how_to(database):
     async def work(connection):
         await maybe_await(connection.execute("SET TRANSACTION READ ONLY"))
 
-    with pytest.raises(Permanent, match=r"inside `with connection\.transaction"):
+    with pytest.raises(Permanent, match=r"inside a savepoint"):
         await database().once("k", work)
 
 

@@ -139,6 +139,19 @@ async def test_the_applications_events_and_options_hold_for_us_and_afterwards(or
         assert await orm.value(session, show) == "repeatable read shop eu ada"
 
 
+@through(ENGINES, on=["job"])
+@pytest.mark.parametrize(
+    ("level", "shown"), [("SERIALIZABLE", "serializable"), ("AUTOCOMMIT", "read committed")]
+)
+async def test_an_engines_execution_options_set_the_level(orm, rows, level, shown):
+    async def body(_, db):
+        await orm.insert(db)
+        raise KeyError(await orm.value(db, "SELECT current_setting('transaction_isolation')"))
+
+    clients.factory.configure(bind=orm.engine.execution_options(isolation_level=level))
+    assert ((await orm.run(body)).message, rows()) == (repr(shown), [])
+
+
 @through(["session on psycopg2", "session on asyncpg"], on=["job"])
 async def test_the_engine_has_transactions_of_its_own_afterwards(orm, host, url, rows):
     await orm.use(url, pool_size=1, max_overflow=0)

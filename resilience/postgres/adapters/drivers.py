@@ -14,11 +14,13 @@ from resilience.postgres.link import READ_COMMITTED, RESET, CommitUnconfirmed
 from resilience.postgres.psycopg_internals import forget_prepared
 from resilience.postgres.raw import RawConnection, has_hung_up, socket_of
 
-# What the application has SET on a new connection, as calls that set it again after a reset.
+# The default level, and then what the application has SET, as calls that set it again.
 _BASELINE = """
-    SELECT string_agg(format(', set_config(%L, %L, false)', name, setting), '') FROM (
+    SELECT current_setting('default_transaction_isolation') || ';'
+        || coalesce(string_agg(format(', set_config(%L, %L, false)', name, setting), ''), '')
+    FROM (
         SELECT name, setting FROM pg_settings WHERE source = 'session' AND name !~ '^transaction'
-        UNION ALL SELECT 'role', current_setting('role')
+        UNION ALL SELECT 'role', current_setting('role') WHERE current_setting('role') <> 'none'
     ) AS settings
 """
 # asyncpg fails on a statement of its own that has been deallocated.
@@ -37,18 +39,19 @@ _baselines: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()
 class DriverLink(ABC):
     """A `Link` that sends BEGIN and COMMIT as text, so the driver must send none by itself."""
 
-    has_changed_user = True
+    has_changed_user = shows_only_last_result = True
     # The server must notice a client that vanished, or its transaction would block the retry.
     on_begin = """
-        SET LOCAL tcp_keepalives_idle = 5; SET LOCAL tcp_keepalives_interval = 2;
-        SET LOCAL tcp_keepalives_count = 3;
-        SELECT set_config('client_connection_check_interval', '1000', true)
-        WHERE version() !~* 'windows|visual|mingw';
+        set_config('tcp_keepalives_idle', '5', true), set_config('tcp_keepalives_interval', '2', true),
+        set_config('tcp_keepalives_count', '3', true), set_config('client_connection_check_interval',
+            CASE WHEN version() ~* 'windows|visual|mingw' THEN '0' ELSE '1000' END, true),
     """
     _reset = RESET
 
-    def __init__(self, connection: Any, isolation: str | None = None) -> None:
-        self.connection, self.isolation = connection, isolation
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.wrappers_isolation: str | None = None
+        """The level, where the driver has no setting for it but a wrapper around it has."""
         self._is_cut = False
 
     async def learn_baseline(self, *, is_blank: bool = False) -> None:
@@ -61,6 +64,11 @@ class DriverLink(ABC):
             _baselines[self.connection] = (
                 "" if is_blank else await self.fetch_alone(_BASELINE) or ""
             )
+
+    @property
+    def isolation(self) -> str | None:
+        servers = _baselines.get(self.connection, "").partition(";")[0]
+        return self._drivers_isolation() or servers or None
 
     @property
     def is_lost(self) -> bool:
@@ -87,7 +95,7 @@ class DriverLink(ABC):
             raise
 
     async def roll_back(self) -> None:
-        await self._end("ROLLBACK;" * self._is_in_transaction())
+        await self._end("ROLLBACK;" * self.in_transaction)
 
     def cancel(self) -> None:
         """An async driver cancels a statement along with its task."""
@@ -100,7 +108,8 @@ class DriverLink(ABC):
         self._is_cut = True
 
     async def _end(self, sql: str) -> None:
-        await self.run(f"{sql} {self._reset}{_baselines.get(self.connection, '')}")
+        settings = _baselines.get(self.connection, "").partition(";")[2]
+        await self.run(f"{sql} {self._reset}{settings}")
 
     @abstractmethod
     async def has_rows(self, sql: str) -> bool: ...
@@ -108,8 +117,12 @@ class DriverLink(ABC):
     @abstractmethod
     async def _fetch_value(self, query: str) -> object: ...
 
-    def _is_in_transaction(self) -> bool:
+    @property
+    def in_transaction(self) -> bool:
         return bool(self.connection.info.transaction_status)
+
+    def _drivers_isolation(self) -> str | None:
+        return self.wrappers_isolation
 
     def _is_closed(self) -> bool:
         return bool(self.connection.closed)
@@ -121,13 +134,18 @@ class DriverLink(ABC):
 class PsycopgLink(DriverLink):
     """To a psycopg 3 connection, sync or async."""
 
+    shows_only_last_result = False
+
     def __init__(self, connection: Any) -> None:
-        level = connection.isolation_level
-        super().__init__(connection, level and level.name.lower().replace("_", " "))
+        super().__init__(connection)
         self._raw = RawConnection(connection)
 
+    def _drivers_isolation(self) -> str | None:
+        level = self.connection.isolation_level
+        return level.name.lower().replace("_", " ") if level else None
+
     async def has_rows(self, sql: str) -> bool:
-        return bool((await self._raw.run(sql))[-1].ntuples)
+        return await self._raw.has_rows(sql)
 
     async def _fetch_value(self, query: str) -> object:
         return await self._raw.fetch_value(query)
@@ -143,9 +161,9 @@ class PsycopgLink(DriverLink):
 class Psycopg2Link(DriverLink):
     """To a psycopg2 connection, which must be in autocommit mode while we use it."""
 
-    def __init__(self, connection: Any) -> None:
+    def _drivers_isolation(self) -> str | None:
         levels = {1: "read committed", 2: "repeatable read", 3: "serializable"}
-        super().__init__(connection, levels.get(connection.isolation_level))
+        return levels.get(self.connection.isolation_level)
 
     async def has_rows(self, sql: str) -> bool:
         with self._cursor() as cursor:
@@ -185,7 +203,8 @@ class AsyncpgLink(DriverLink):
     def cut(self) -> None:
         self.connection.terminate()
 
-    def _is_in_transaction(self) -> bool:
+    @property
+    def in_transaction(self) -> bool:
         return bool(self.connection.is_in_transaction())
 
     def _is_closed(self) -> bool:

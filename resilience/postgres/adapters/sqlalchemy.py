@@ -4,22 +4,29 @@ Either way, SQLAlchemy is given a stand-in for its pool's connection, on which a
 only moves a savepoint. So it behaves as it always does, and its events fire.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any
+from time import monotonic
+from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event, exc
+from sqlalchemy.dialects.postgresql.psycopg import AsyncAdapt_psycopg_connection
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from resilience._internal.contexts import async_context_manager
 from resilience._internal.nesting import Statements
-from resilience._internal.sync_bridge import maybe_await, pause, run_blocking
+from resilience._internal.sync_bridge import pause, run_blocking
 from resilience.errors import SetupError
 from resilience.postgres.adapters import Transaction, psycopg
-from resilience.postgres.adapters.drivers import AsyncpgLink, DriverLink, Psycopg2Link, link_to
+from resilience.postgres.adapters.drivers import (
+    AsyncpgLink,
+    DriverLink,
+    Psycopg2Link,
+    PsycopgLink,
+    link_to,
+)
 from resilience.postgres.connecting import says_full
 from resilience.postgres.lending import ConnectionReturned, PooledConnection, still_in_use
 from resilience.postgres.link import SAVEPOINT, Borrowed, Link
@@ -133,6 +140,8 @@ class Source:
                 "should name a PostgreSQL engine, or a sessionmaker that is bound to one"
             )
         self.is_async = self.engine is not self._bind
+        self.knows_server = False
+        """For an engine of ours, which has no first connection of its own to learn from."""
 
     def check(self, transaction: Transaction) -> None:
         """Raise `ValueError` unless this can make what the work asks for."""
@@ -215,27 +224,38 @@ def _connection_on(source: Source, stand_in: Any) -> Connection:
     return Connection(source.engine, stand_in, _allow_revalidate=False)
 
 
-_lent: ContextVar[Any] = ContextVar("lent")
+class _OurConnection:
+    """A connection that we are lending, in place of one from an engine's pool."""
+
+    is_valid = True
+
+    def __init__(self, source: Source, lent: Any) -> None:
+        self.driver_connection = self.dbapi_connection = lent
+        self.info: dict[Any, Any] = {}
+        if source.is_async:
+            dbapi = source.engine.dialect.loaded_dbapi
+            self.dbapi_connection = AsyncAdapt_psycopg_connection(dbapi, lent)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dbapi_connection, name)
+
+    def commit(self) -> None:
+        """The engine ends its first look at the server, which is inside our transaction."""
+
+    rollback = commit
+
+
+def _refuse_to_connect() -> NoReturn:
+    raise SetupError("the engine of `db` opens no other connection; use `db` itself")
 
 
 @cache
 def _our_source(is_async: bool) -> Source:
-    """An engine with no pool, whose every connection is the one that we are lending."""
-
-    def lent() -> Any:
-        if (connection := _lent.get(None)) is None:
-            raise SetupError("the engine of `db` opens no other connection; use `db` itself")
-        return connection
-
-    url, options = "postgresql+psycopg://", {"poolclass": NullPool, "use_native_hstore": False}
-    if not is_async:
-        return Source(create_engine(url, creator=lent, pool_reset_on_return=None, **options))
-    from sqlalchemy.ext.asyncio import create_async_engine
-
-    creator: Callable[[], Awaitable[Any]] = lambda: maybe_await(lent())  # noqa: E731
-    return Source(
-        create_async_engine(url, async_creator=creator, pool_reset_on_return=None, **options)
-    )
+    create: Any = create_engine
+    if is_async:
+        from sqlalchemy.ext.asyncio import create_async_engine as create
+    pool = NullPool(_refuse_to_connect)
+    return Source(create("postgresql+psycopg://", pool=pool, use_native_hstore=False))
 
 
 def on_our_connection(session: PooledConnection, transaction: Transaction) -> Borrowed:
@@ -245,47 +265,73 @@ def on_our_connection(session: PooledConnection, transaction: Transaction) -> Bo
 @async_context_manager
 async def _lend_ours(session: PooledConnection, kind: Any) -> AsyncGenerator[Any]:
     source = _our_source(session.is_async)
-    nothing = (lambda: maybe_await(None)) if session.is_async else (lambda: None)
     async with psycopg.lend(session, counts=False) as lent:
-        vars(lent).update(rollback=nothing, close=nothing)  # an engine rolls back its first look
-        token = _lent.set(lent)
-        try:
-            pooled = await source.call(source.engine.raw_connection)
-        finally:
-            _lent.reset(token)
-        vars(lent).update(rollback=psycopg.refuse_to_end)
-        stand_in = _StandIn(pooled, session, is_async=session.is_async)
-        try:
-            async with _lend(source, kind, _connection_on(source, stand_in), stand_in) as db:
-                yield db
-        finally:
-            await source.call(pooled.close)
+        stand_in = _StandIn(_OurConnection(source, lent), session, is_async=session.is_async)
+        if not source.knows_server:
+            look = _connection_on(source, stand_in)
+            await source.call(partial(source.engine.dialect.initialize, look))
+            source.knows_server = True
+        async with _lend(source, kind, _connection_on(source, stand_in), stand_in) as db:
+            yield db
 
 
 @async_context_manager
 async def on_their_engine(source: Source, transaction: Transaction) -> AsyncGenerator[Borrowed]:
-    pooled, link = await source.call(partial(_check_out, source.engine))
-    stand_in, is_reusable = _StandIn(pooled, link, is_async=source.is_async), False
+    taken: _CheckOut = await source.call(partial(_CheckOut, source))
+    stand_in, is_reusable = taken.stand_in, False
     try:
-        connection, link, restore = await source.call(partial(_take_over, source, stand_in))
-        await link.learn_baseline()
-        lend = partial(_lend, source, transaction.kind, connection, stand_in)
-        yield Borrowed(link, lend, needs_savepoint=True)
+        await taken.link.learn_baseline()
+        lend = partial(_lend, source, transaction.kind, taken.connection, stand_in)
+        yield Borrowed(taken.link, lend, needs_savepoint=True)
         with suppress(Exception):  # the work has committed, whatever becomes of the connection
-            await source.call(restore)
+            await source.call(taken.give_back)
             is_reusable = True
     finally:
         stand_in.phase = "over"
         if not is_reusable:  # a task or a thread may be waiting to use it
-            link.cut()
-            for _ in range(100):
-                if stand_in.running:
-                    await pause(0.01, is_async=source.is_async)
-            await source.call(pooled.invalidate)
+            taken.link.cut()
+            deadline = monotonic() + 1
+            while stand_in.running and monotonic() < deadline:
+                await pause(0.01, is_async=source.is_async)
+            await source.call(taken.pooled.invalidate)
 
 
-def _check_out(engine: Engine) -> tuple[Any, DriverLink]:
-    """A connection that the server has not closed, as it has all of them after a restart."""
+class _CheckOut:
+    """A connection from an application's pool, whose driver begins no transaction for now."""
+
+    def __init__(self, source: Source) -> None:
+        self._pool = source.engine.pool
+        self.pooled, self.link = _live_connection(source.engine)
+        self.stand_in = _StandIn(self.pooled, self.link, is_async=source.is_async)
+        self._dbapi = dbapi = self.pooled.dbapi_connection
+        try:
+            self.connection = _connection_on(source, self.stand_in)
+            self.connection.rollback()  # its events may have run statements, or set the level
+            # psycopg 3 sees for itself that a transaction is open.
+            mode = "isolation_level" if isinstance(self.link, AsyncpgLink) else "autocommit"
+            self._before = mode, getattr(dbapi, mode)
+            if mode == "isolation_level" and dbapi.isolation_level not in (None, "autocommit"):
+                self.link.wrappers_isolation = dbapi.isolation_level.replace("_", " ")
+            if not isinstance(self.link, PsycopgLink):
+                dbapi.autocommit = True
+        except BaseException:
+            self.pooled.invalidate()
+            raise
+
+    def give_back(self) -> None:
+        if not isinstance(self.link, PsycopgLink):
+            setattr(self._dbapi, *self._before)
+        # The reset has undone what these set up, of which the baseline has only the usual settings.
+        listeners = [each for each in self._pool.dispatch.connect if not _is_sqlalchemys(each)]
+        for listener in listeners:
+            listener(self._dbapi, self.pooled._connection_record)
+        if listeners:
+            self._dbapi.commit()
+        self.pooled.close()
+
+
+def _live_connection(engine: Engine) -> tuple[Any, DriverLink]:
+    """One that the server has not closed, as it has all of them after a restart."""
     while True:
         try:
             pooled = engine.raw_connection()
@@ -297,35 +343,6 @@ def _check_out(engine: Engine) -> tuple[Any, DriverLink]:
             return pooled, link
         link.cut()
         pooled.invalidate()
-
-
-def _take_over(source: Source, stand_in: _StandIn) -> tuple[Connection, DriverLink, Any]:
-    """Stop the driver from beginning transactions. The function that comes last undoes that."""
-    connection = _connection_on(source, stand_in)  # its events may set options, or run statements
-    connection.rollback()
-    pooled = stand_in._pooled
-    dbapi, link = pooled.dbapi_connection, link_to(pooled.driver_connection)
-    stand_in._link, before = link, None
-    if isinstance(link, AsyncpgLink):
-        before, dbapi.autocommit = dbapi.isolation_level, True
-        link.isolation = (before and before != "autocommit" and before.replace("_", " ")) or None
-    elif isinstance(link, Psycopg2Link):
-        before, dbapi.autocommit = dbapi.autocommit, True
-
-    def restore() -> None:
-        if isinstance(link, AsyncpgLink):
-            dbapi.isolation_level = before
-        elif isinstance(link, Psycopg2Link):
-            dbapi.autocommit = before
-        # The reset has undone what these set up, of which the baseline has only the usual settings.
-        listeners = [f for f in source.engine.pool.dispatch.connect if not _is_sqlalchemys(f)]
-        for listener in listeners:
-            listener(dbapi, pooled._connection_record)
-        if listeners:
-            dbapi.commit()
-        pooled.close()
-
-    return connection, link, restore
 
 
 def _is_sqlalchemys(function: object) -> bool:
