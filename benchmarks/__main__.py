@@ -14,6 +14,7 @@ ALL = [
     "jobs",
     "scale",
     "outage",
+    "resources",
 ]
 
 for name in sys.argv[1:] or ALL:

@@ -49,6 +49,7 @@ for kind, function, timer, opnieuw_retry in (
 ):
     decorators = {
         "resilience": resilient,
+        "resilience, with uses": resilient(uses="payments"),
         "opnieuw": opnieuw_retry(**OPNIEUW),
         "backoff": backoff.on_exception(backoff.expo, OSError, max_tries=6),
         "stamina": stamina.retry(on=OSError, attempts=6),

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         Permanent,
         QueueClosed,
         QueueFull,
+        ResourceUnavailable,
+        RetryLater,
         SettingsError,
         SetupError,
         Transient,
@@ -48,7 +50,7 @@ else:
         {
             "background.queue": "BackgroundQueue",
             "errors": "InvalidInput JobCancelled JobConflict JobFailed JobNotFound JobStalled "
-            "ItemCancelled QueueClosed QueueFull "
+            "ItemCancelled QueueClosed QueueFull ResourceUnavailable RetryLater "
             "LockLost LockTimeout Permanent SettingsError SetupError Transient",
             "jobs.workflows.bookmark": "bookmark",
             "jobs.client.jobs": "JobHandle Jobs",
@@ -105,6 +107,8 @@ __all__ = [
     "QueueFull",
     "RawJson",
     "ResiliencePlugin",
+    "ResourceUnavailable",
+    "RetryLater",
     "SettingsError",
     "SetupError",
     "SyncJobHandle",

@@ -1,5 +1,7 @@
 """The exceptions that users raise and catch."""
 
+from datetime import timedelta
+
 
 class Transient(Exception):
     """Raise or subclass this for a fault that another attempt may get past."""
@@ -7,6 +9,33 @@ class Transient(Exception):
 
 class Permanent(Exception):
     """Raise or subclass this to fail at once, whatever the cause was."""
+
+
+class RetryLater(Transient):
+    """Raise this to have durable work come back `after` a while, which spends no retry.
+
+    A plain call takes it for a Retry-After header.
+    """
+
+    def __init__(self, after: float | str | timedelta) -> None:
+        from resilience._internal.durations import seconds  # which is too slow for `--help`
+
+        super().__init__(after)
+        self.after = seconds(after)
+
+    def __str__(self) -> str:
+        return f"asked to be tried again in {self.after:g} s"
+
+
+class ResourceUnavailable(Transient):
+    """A plain call was not made, since the circuit breaker of a resource that it `uses` is open."""
+
+    def __init__(self, resource: str) -> None:
+        super().__init__(resource)
+        self.resource = resource
+
+    def __str__(self) -> str:
+        return f"{self.resource} is unavailable"
 
 
 class SettingsError(Permanent, ValueError):

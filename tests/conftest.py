@@ -13,6 +13,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from resilience import Jobs, ResiliencePlugin, configure, settings
 from resilience.jobs.definition import defined
+from resilience.telemetry import events
 from resilience.testing import FaultProxy, LocalStack, instant_retries
 from tests.project import Project
 from tests.promises.hosts import Host
@@ -80,7 +81,9 @@ def fresh_settings(monkeypatch, tmp_path):
         if name.startswith(("RESILIENCE_", "TEMPORAL_", "OTEL_")):
             monkeypatch.delenv(name)
     monkeypatch.setattr(settings, "_configured", {})
-    monkeypatch.setattr(settings, "_current", None)
+    monkeypatch.setattr(settings, "loaded", None)
+    events._open_breakers.clear()
+    events._throttled_at.clear()
     defined.clear()  # the jobs of other test modules
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from resilience import InvalidInput, SettingsError
 from resilience._internal.durations import seconds
-from resilience.jobs.lock_keys import KeyTemplate
+from resilience.attempts.templates import KeyTemplate
 from resilience.settings import Settings
 from resilience.settings.report import describe_delays, entries, policies
 from resilience.settings.sources import Layer, read_layers
@@ -37,13 +37,13 @@ def test_durations(text):
 @given(made_of("{", "}", "a", "b", ".", ":", "!r", "[0]", "order", "{a}", "{a.b}"))
 def test_key_templates(text):
     with suppress(ValueError, InvalidInput):
-        assert KeyTemplate(text, "order").render({"a": {"b": 1}}).template == text
+        assert "{a" not in KeyTemplate(text, "order").render({"a": {"b": 1}})
 
 
 @given(st.text(), st.text())
 def test_a_value_is_never_read_as_a_template(first, second):
     key = KeyTemplate("{a}|{b}", "order").render({"a": first, "b": second})
-    assert key.text == f"{first}|{second}"
+    assert key == f"{first}|{second}"
 
 
 KEYS = sorted(

@@ -31,7 +31,7 @@ async def insert(connection, n, note):
         await asyncio.sleep(hold())
 
 
-async def serve(activities, plugins=(), client=None):
+async def serve(activities, plugins=(), client=None, **options):
     client = client or await Client.connect(address(), plugins=plugins)
     await Worker(
         client,
@@ -44,6 +44,7 @@ async def serve(activities, plugins=(), client=None):
         max_concurrent_activity_task_polls=SLOTS,
         nonsticky_to_sticky_poll_ratio=0.75,
         workflow_runner=UnsandboxedWorkflowRunner(),
+        **options,
     ).run()
 
 

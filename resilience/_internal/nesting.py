@@ -17,8 +17,9 @@ Collected = dict[Any, Any]
 """An inner function with None, or `Statements` with their count before the call's first.
 
 Under `OUTER` is what the call around this one has collected, and under `ID` the call's own id.
+`MADE` and `USED` are for `same_in_each_attempt`.
 """
-OUTER, ID = "outer", "id"
+OUTER, ID, MADE, USED = "outer", "id", "made", "used"
 
 collecting: ContextVar[Collected] = ContextVar("collecting")
 _spent: ContextVar[frozenset[object]] = ContextVar("spent", default=frozenset())
@@ -90,6 +91,22 @@ def outermost_id() -> str | None:
     return str(collected.setdefault(ID, uuid4()))
 
 
+def same_in_each_attempt(key: object, make: Callable[[], int]) -> int:
+    """A new number for each request, but a call's further attempts get those of its first again."""
+
+    def within(collected: Collected | None) -> int:
+        if collected is None:
+            return make()
+        made = collected.setdefault(MADE, {}).setdefault(key, [])
+        used = collected.setdefault(USED, {})
+        index = used[key] = used.get(key, -1) + 1
+        if index == len(made):
+            made.append(within(collected.get(OUTER)))
+        return int(made[index])
+
+    return within(collecting.get(None))
+
+
 @context_manager
 def one_call() -> Generator[None]:
     """Have `outermost_id` answer in this block."""
@@ -108,6 +125,7 @@ class FurtherAttempt:
         self._collected = collected
 
     def __enter__(self) -> None:
+        self._collected.pop(USED, None)
         self._collecting = collecting.set(self._collected)
         self._spent = _spent.set(_spent.get().union(self._collected))
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Coroutine
+from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager, suppress
 from inspect import isawaitable
 from math import inf
@@ -45,6 +46,15 @@ async def pause(seconds: float, *, is_async: bool) -> None:
         time.sleep(min(left, _SLICE))
 
 
+async def await_future(future: "Future[T]", *, is_async: bool) -> T:
+    """The result of another thread's work."""
+    if is_async:
+        return await asyncio.wrap_future(future)
+    while not wait([future], _SLICE).done:
+        pass
+    return future.result()
+
+
 def interrupt(thread: int, error: type[BaseException] | None) -> None:
     """Raise `error` in a thread between two bytecodes, as Temporal does; None takes it back."""
     pending = ctypes.py_object(error) if error else None
@@ -56,7 +66,7 @@ class FairSemaphore:
 
     def __init__(self, places: int) -> None:
         self.places = self._free = places
-        self._queue: deque[_Waiter] = deque()
+        self._queue: deque[Waiter] = deque()
         self._mutex = threading.Lock()
 
     @property
@@ -69,7 +79,7 @@ class FairSemaphore:
             if self._free > 0:
                 self._free -= 1
                 return True
-            waiter = _Waiter(is_async)
+            waiter = Waiter(is_async)
             self._queue.append(waiter)
         try:
             await waiter.wait(timeout)
@@ -91,15 +101,15 @@ class FairSemaphore:
                     return
             self._free += 1
 
-    def _stop_waiting(self, waiter: "_Waiter") -> bool:
+    def _stop_waiting(self, waiter: "Waiter") -> bool:
         with self._mutex:
             if not waiter.admitted and waiter in self._queue:
                 self._queue.remove(waiter)
             return waiter.admitted
 
 
-class _Waiter:
-    """A task or a thread in a semaphore's queue."""
+class Waiter:
+    """A task or a thread in a queue, which any other can wake."""
 
     def __init__(self, is_async: bool) -> None:
         self.admitted = False
@@ -117,6 +127,10 @@ class _Waiter:
         else:
             self._event.set()
         return True
+
+    def sleep_again(self) -> None:
+        """Forget having been woken. Only the waiter itself calls this."""
+        self._event.clear()
 
     async def wait(self, timeout: float) -> None:
         event = self._event

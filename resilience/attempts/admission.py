@@ -147,7 +147,7 @@ class Admission:
         if attempt.slot is None:
             return True
         waiting = self._waiting[attempt.slot.kind]
-        if len(waiting) < self._room(attempt.slot.kind):
+        if len(waiting) < self.room(attempt.slot.kind):
             waiting.add(attempt)
         return attempt in waiting
 
@@ -197,7 +197,7 @@ class Admission:
         slot = attempt.slot
         if slot and queue.in_order:
             queue.deferred.pop(attempt.workflow_id, None)
-            if queue.has_older(group, since, max(self._room(slot.kind), 1)):
+            if queue.has_older(group, since, max(self.room(slot.kind), 1)):
                 return False
         if queue.try_acquire(group):
             return True
@@ -206,13 +206,13 @@ class Admission:
             return await queue.acquire(group, since, inf)
         # In short steps, since a worker that shuts down must not wait for its waiters.
         is_moving = queue.seconds_at_a_standstill() < SHORT_WAIT / 2
-        while (is_moving or self.time_to_wait(attempt)) and not slot.is_stopping():
+        while (is_moving or self.time_to_wait(attempt)) and not attempt.is_stopping():
             self.may_wait(attempt)
             if await queue.acquire(group, since, SHORT_WAIT):
                 return True
             is_moving = False
         return False
 
-    def _room(self, kind: str) -> int:
+    def room(self, kind: str) -> int:
         """Without the plugin, a worker has at least as many slots as we have seen in use."""
         return (self._slots.get(kind, max(self._peaks[kind], 2)) + 1) // 3

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from resilience.attempts.identity import Identity
@@ -52,11 +52,15 @@ class Slot:
     max_wait: float
     queued_for: float = 0
     """How long the attempt was due before a worker took it."""
-    is_stopping: Callable[[], bool] = lambda: False
+    waits: int = 0
+    """How often the attempt has been deferred, as far as is known."""
     keep_alive: Callable[[], object] = lambda: None
-    """Called often while it waits for the database."""
+    """Called often while it waits."""
+    needs_heartbeats: bool = False
     can_run_after: float = inf
-    """After a longer wait for the database, the body needs a new attempt."""
+    """After a longer wait, the body needs a new attempt."""
+    needs_new_attempt: bool = False
+    """Whether it does after any `keep_alive`, too."""
 
 
 @dataclass(eq=False)
@@ -77,6 +81,14 @@ class Attempt:
     started: float = field(default_factory=monotonic)
     identity: Identity | None = None
     """None for a plain call."""
+    since: float = field(default_factory=time)
+    """When the work was first due, which gives it its place in a line."""
+    is_stopping: Callable[[], bool] = lambda: False
+    """Whether it must stop waiting, since its worker shuts down or it is cancelled."""
+    counts_waits: bool = False
+    """Whether `number` goes up with each deferral too, as an activity's does."""
+    counted_as: tuple[int, float] | None = None
+    """If so, the number and the elapsed time that its policy goes by."""
     waiting_for: str | None = None
     """What holds it up at the moment, for `status` to show."""
 
@@ -84,6 +96,10 @@ class Attempt:
     def elapsed(self) -> float:
         """Seconds since the first attempt began."""
         return self.elapsed_before + monotonic() - self.started
+
+    @property
+    def counted_number(self) -> int:
+        return min(self.counted_as[0], self.number) if self.counted_as else self.number
 
     def description_of(self, error: BaseException) -> Description:
         return self.describe(error, searchable(self.arguments))

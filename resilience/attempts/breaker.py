@@ -17,35 +17,72 @@ SPREAD = 0.25
 """Attempts that waited go on within this many seconds, so that they don't all connect at once."""
 
 
-class CircuitBreaker:
-    """Whether a resource is down. It does no I/O, and reads only the clock that it is given."""
+TRIAL_EVERY = 0.55
+SLOW_TRIAL = 1.5
+"""Beside a trial that has had no answer for this long, another may begin. That time then doubles."""
 
-    def __init__(self, max_wait: float, clock: Callable[[], float] = monotonic) -> None:
-        self._max_wait = max_wait
+
+class CircuitBreaker:
+    """Whether a resource is down. It does no I/O, and reads only the clock that it is given.
+
+    It opens after `threshold` failures in a row. The database's has a probe that finds it up again;
+    any other lets trial attempts through.
+    """
+
+    def __init__(
+        self, max_wait: float, clock: Callable[[], float] = monotonic, threshold: int = 1
+    ) -> None:
+        self._max_wait, self._threshold = max_wait, threshold
         self._clock = clock
         self.pacer = Pacer(clock)
         self.created_at = clock()
         self.down_since: float | None = None
-        self.recovered_at = -inf
+        """The time of the first failure since the last success."""
+        self.failed_at = self.recovered_at = -inf
+        self.trials = 0
+        """How many are under way."""
+        self._failures = 0
+        self._tried_at = -inf
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        down_since = self.down_since
+        return down_since is not None and self._clock() - down_since < self._max_wait
+
+    @property
+    def has_tripped(self) -> bool:
+        return self._failures >= self._threshold
 
     @property
     def is_open(self) -> bool:
         """Whether the resource is down, and still worth waiting for."""
-        down_since = self.down_since
-        return down_since is not None and self._clock() - down_since < self._max_wait
+        return self.has_tripped and self.is_worth_waiting_for
 
     def record_failure(self) -> bool:
         """Returns whether an outage has just begun."""
-        if begins := self.down_since is None:
-            self.down_since = self._clock()
+        self.failed_at = self._clock()
+        if self.down_since is None:
+            self.down_since = self.failed_at
+        self._failures += 1
+        if begins := self._failures == self._threshold:
+            self._tried_at = self.failed_at
         return begins
 
     def record_success(self) -> float | None:
         """Returns the length of the outage that has just ended, if one has."""
-        if (down_since := self.down_since) is None:
+        down_since, had_tripped = self.down_since, self.has_tripped
+        self.down_since, self._failures = None, 0
+        if down_since is None or not had_tripped:
             return None
-        self.recovered_at, self.down_since = self._clock(), None
+        self.recovered_at = self._clock()
         return self.recovered_at - down_since
+
+    def seconds_to_next_trial(self) -> float:
+        gap = SLOW_TRIAL * 2.0 ** min(self.trials - 1, 20) if self.trials else TRIAL_EVERY
+        return self._tried_at + gap - self._clock()
+
+    def begin_trial(self) -> None:
+        self._tried_at, self.trials = self._clock(), self.trials + 1
 
     def seconds_since_recovery(self, moment: float, *, after_outage: bool) -> float:
         """How long before `moment` the last outage was over, and its last deferred attempt due.
@@ -71,6 +108,11 @@ class OutageWait:
         self._probe = probe
         self._admission = admission
 
+    async def explains(self, error: Exception, *, is_async: bool) -> bool:
+        """Whether a database error comes from an outage of `[postgres] url`."""
+        await self._probe(error, is_async)
+        return self.breaker.is_open
+
     def holds_back(self, name: str, policy: Policy) -> bool:
         return self.breaker.is_open and name in self.users and policy.max_attempts > 1
 
@@ -92,12 +134,14 @@ class OutageWait:
         # A local activity can't heartbeat, and would hold up its workflow's task.
         if slot and slot.kind != "local" and self._admission.may_wait(attempt):
             attempt.waiting_for = "the database"
-            while breaker.is_open and not slot.is_stopping() and _waited(attempt) < slot.max_wait:
+            while (
+                breaker.is_open and not attempt.is_stopping() and _waited(attempt) < slot.max_wait
+            ):
                 slot.keep_alive()
                 await pause(0.1, is_async=attempt.is_async)
             if not breaker.is_open:
                 await pause(random.uniform(0, SPREAD), is_async=attempt.is_async)
-                can_run = _waited(attempt) < slot.can_run_after
+                can_run = _waited(attempt) < slot.can_run_after and not slot.needs_new_attempt
             self._admission.stop_waiting(attempt)
         if can_run or attempt.number >= attempt.caller.max_attempts:
             return None
@@ -111,11 +155,10 @@ class OutageWait:
         breaker, policy = self.breaker, attempt.policy
         if on_database := is_database_error(error) and policy.retries(error):
             self.users.add(attempt.name)
-            await self._probe(error, attempt.is_async)
-            if breaker.is_open:
+            if await self.explains(error, is_async=attempt.is_async):
                 return outcome_of(attempt, error, delay=breaker.pacer.reserve())
         # Only an outage takes the count past the policy's, perhaps on a worker that is gone.
-        after_outage = attempt.number > policy.max_attempts
+        after_outage = attempt.counted_number > policy.max_attempts
         overlapped = (
             attempt.name in self.users and monotonic() - attempt.elapsed < breaker.recovered_at
         )
@@ -123,7 +166,7 @@ class OutageWait:
             return outcome_of(attempt, error)
         due = attempt.started - (attempt.slot.queued_for if attempt.slot else 0)
         seconds = breaker.seconds_since_recovery(due, after_outage=after_outage)
-        number = attempt_by_the_clock(policy, error, seconds, at_most=attempt.number)
+        number = attempt_by_the_clock(policy, error, seconds, at_most=attempt.counted_number)
         return outcome_of(attempt, error, counted_as=(number, min(attempt.elapsed, seconds)))
 
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from resilience import settings
 from resilience._internal.contexts import context_manager
+from resilience.attempts.templates import KeyTemplate
 from resilience.errors import SettingsError
 from resilience.policy.policy import Policy
 from resilience.policy.values import explain
@@ -26,6 +27,7 @@ class RetryConfig:
         self._keys = keys
         self._arguments: Policy | None = None
         self._cached: tuple[object, str, Policy] | None = None
+        self._templates: tuple[object, list[tuple[str, KeyTemplate | None]]] = None, []
         self.activity_name: Callable[[], str | None] = lambda: None
         # "module:function" may name something further down the module that is being imported.
         self._check({key: value for key, value in keys.items() if key not in _IMPORTED_KEYS})
@@ -40,7 +42,28 @@ class RetryConfig:
         if cached is None or cached[:2] != (current, name):
             self._arguments = self._arguments or self._check(self._keys)
             cached = self._cached = current, name, current.retry.for_job(name, self._arguments)
+            self._templates = None, []
         return cached[2]
+
+    def templates(self, parameter: str | None) -> list[tuple[str, KeyTemplate | None]]:
+        """Each resource that it uses, with the template of its key. `parameter` names the input."""
+        uses = self.policy().uses
+        if self._templates[0] is not uses:
+            try:
+                pairs = [use.partition(":")[::2] for use in uses]
+                made = [
+                    (name, KeyTemplate(key, parameter, "uses") if key else None)
+                    for name, key in pairs
+                ]
+            except ValueError as error:
+                raise self.refusal(error) from None
+            for name, _ in made:
+                settings.current().resource(name)
+            self._templates = uses, made
+        return self._templates[1]
+
+    def refusal(self, problem: object) -> SettingsError:
+        return SettingsError(f"the settings of {self.name}: {problem}")
 
     def _check(self, keys: Mapping[str, Any]) -> Policy:
         try:

@@ -18,6 +18,7 @@ from typing import Any
 
 from resilience.attempts.admission import FairQueue
 
+CPU = "the worker's CPU"
 INTERVAL = 0.025
 MAX_LAG = 0.05
 RAISE_AFTER = 0.5
@@ -83,7 +84,7 @@ class JobLimit(FairQueue):
     """One job's limit. It doubles while the job only waits, and halves when it makes the loop late."""
 
     def __init__(self) -> None:
-        super().__init__(FIRST_LIMIT, "the worker's CPU")
+        super().__init__(FIRST_LIMIT, CPU)
         self._blamed = Reading(-inf, 0, False)
 
     def adjust(self, reading: Reading, *, uses_cpu: bool) -> None:

@@ -14,8 +14,9 @@ from resilience.attempts.attempt import (
     Stage,
     Succeeded,
 )
+from resilience.attempts.pacing import MAX_PAUSE
 from resilience.policy import policy as rules
-from resilience.policy.faults import is_cancellation
+from resilience.policy.faults import is_cancellation, retry_after, service_fault
 from resilience.telemetry import events
 
 
@@ -38,12 +39,12 @@ async def report(attempt: Attempt, proceed: Proceed) -> Outcome:
     """Log and count the outcome."""
     outcome = await proceed()
     if isinstance(outcome, Succeeded):
-        if attempt.number > 1:
-            events.recovered(attempt.name, attempt.number, attempt.elapsed)
+        if attempt.counted_number > 1:
+            events.recovered(attempt.name, attempt.counted_number, attempt.elapsed)
     elif not isinstance(outcome, Deferred) and outcome.description:
         failed = events.FailedAttempt(
             attempt.name,
-            attempt.number,
+            attempt.counted_number,
             int(min(attempt.policy.max_attempts, attempt.caller.max_attempts)),
             outcome.error,
             outcome.description.redacted,
@@ -52,7 +53,12 @@ async def report(attempt: Attempt, proceed: Proceed) -> Outcome:
         if isinstance(outcome, Retry):
             failed.retry_scheduled(outcome.delay)
         else:
-            failed.gave_up(outcome.reason, attempt.elapsed)
+            is_exposed = not attempt.policy.uses and outcome.reason in (
+                "max_retries",
+                "max_elapsed",
+            )
+            needs_uses = is_exposed and service_fault(outcome.error) in ("unavailable", "throttled")
+            failed.gave_up(outcome.reason, attempt.elapsed, needs_uses=needs_uses)
     return outcome
 
 
@@ -80,8 +86,10 @@ def outcome_of(
     description, caller = attempt.description_of(error), attempt.caller
     if description.non_retryable:
         return Failed(error, description, "permanent")
-    number, elapsed = counted_as or (attempt.number, attempt.elapsed)
+    number, elapsed = counted_as or attempt.counted_as or (attempt.number, attempt.elapsed)
     min_delay = max(description.min_delay, caller.interval(number))
+    if attempt.identity and (asked := retry_after(error)):  # durable work can wait past `max_delay`
+        min_delay = max(min_delay, min(asked, MAX_PAUSE))
     if delay is None:
         decision = rules.decide(attempt.policy, error, number, elapsed, min_delay=min_delay)
         if isinstance(decision, rules.GiveUp):

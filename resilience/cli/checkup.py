@@ -1,7 +1,7 @@
 """What `resilience check` looks at, and how each fault is fixed."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,8 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from resilience import settings
+from resilience._internal.durations import format_duration
+from resilience.attempts.config import RetryConfig
 from resilience.cli.exits import explain
 from resilience.cli.targets import startable
 from resilience.errors import SettingsError, SetupError
@@ -21,7 +23,12 @@ from resilience.policy.faults import is_transient
 from resilience.postgres import schema
 from resilience.postgres.connecting import Server, is_read_only
 from resilience.postgres.lending import PooledConnection
+from resilience.retry.decorator import parts_of
+from resilience.settings.report import describe_rate
+from resilience.settings.tables import fold
+from resilience.temporal.activity_host import check_activity
 from resilience.temporal.connection import connect_options
+from resilience.worker.discovery import discover
 from resilience.worker.runtime import WorkerRuntime
 
 OLDEST_POSTGRES = 15
@@ -50,13 +57,19 @@ def check_code() -> tuple[list[Finding], bool]:
         found = startable()
         jobs = [job for thing in found.values() if (job := Job.of(thing))]
         workflows = [t for t in found.values() if isinstance(t, type) and not Job.of(t)]
-        WorkerRuntime(
+        activities = list(filter(None, map(parts_of, discover().activities.values())))
+        runtime = WorkerRuntime(
             jobs, {"task_queue": settings.current().temporal.task_queue, "workflows": workflows}
+        )
+        for parts in activities:
+            check_activity(runtime.state, *parts)
+        used = list(
+            _resources([*(job.config for job in jobs), *(parts[0] for parts in activities)])
         )
     except (SettingsError, SetupError) as error:
         return [*findings, Finding("failed", "code", str(error))], False
     code = Finding("ok", "code", f"{len(found)} jobs, units and workflows")
-    return [*findings, code], any(job.lock and not job.has_transaction for job in jobs)
+    return [*findings, code, *used], any(job.lock and not job.has_transaction for job in jobs)
 
 
 async def check_servers(needs_locks: bool) -> list[Finding]:
@@ -141,8 +154,38 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
         yield await _schema(session)
 
 
+def _has_limits() -> bool:
+    return any(table.has_limits for table in settings.current().resources.named.values())
+
+
+def _resources(configs: Iterable[RetryConfig]) -> Iterator[Finding]:
+    """Each resource that is used or has a table. Only a job or an activity can be seen from here."""
+    current = settings.current()
+    used = {
+        fold(name): name
+        for c in configs
+        for use in c.policy().uses
+        for name in [use.partition(":")[0]]
+    }
+    for folded, name in ({fold(name): name for name in current.resources.named} | used).items():
+        table = current.resource(name)
+        facts = [
+            table.rate and f"at most {describe_rate(table.rate)}",
+            table.concurrency and f"{table.concurrency} at once",
+            f"waited for up to {format_duration(table.outage_wait)}",
+        ]
+        detail = f"{name}: {', '.join(fact for fact in facts if isinstance(fact, str))}"
+        if folded in used:
+            yield Finding("ok", "resource", detail)
+        else:
+            fix = f'give one uses="{name}", unless a function that they call has it'
+            yield Finding("warning", "resource", f"{detail}; no job or activity uses it", fix)
+
+
 async def _schema(session: PooledConnection) -> Finding:
     installed, latest = await schema.installed_version(session), max(schema.migrations())
+    if installed >= schema.WITHOUT_LIMITS and not _has_limits():
+        latest = schema.WITHOUT_LIMITS
     if installed >= latest:
         if await session.fetch_value(_MAY_WRITE) == "t":
             return Finding("ok", "schema", f"version {installed}")

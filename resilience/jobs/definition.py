@@ -17,9 +17,9 @@ from resilience._internal.durations import DurationLike, seconds
 from resilience._internal.nesting import one_call
 from resilience._internal.sync_bridge import maybe_await, run_blocking
 from resilience.attempts.config import RetryConfig
+from resilience.attempts.templates import KeyTemplate
 from resilience.errors import SetupError
 from resilience.jobs.context import JobContext
-from resilience.jobs.lock_keys import KeyTemplate
 from resilience.policy.policy import RetryKeys
 from resilience.postgres import adapters
 from resilience.postgres.adapters import Isolation, Transaction
@@ -70,6 +70,10 @@ def job(function: Any = None, /, **options: Any) -> Any:
     if not isinstance(function, type):
         function = definition.source = _for_direct_calls(definition)
     if not workflow.unsafe.in_sandbox():
+        if adapters.uses_django():
+            from resilience.postgres.adapters.django import watch_test_databases
+
+            watch_test_databases()
         is_nested = "<locals>" in definition.path
         defined[definition.name if is_nested else definition.path] = definition
     return function
@@ -179,11 +183,11 @@ class Job:
 
     def check(self) -> None:
         """Meet at the worker's start what would otherwise fail the first run."""
-        self.config.policy()
+        templates = [self.lock, *(key for _, key in self.config.templates(self.input_parameter))]
         annotation, _ = self.input.annotation, self.result
         try:
-            if self.lock:
-                self.lock.check(annotation)
+            for template in filter(None, templates):
+                template.check(annotation)
         except ValueError as error:
             raise SetupError(f"the job {self.path}: {error}") from None
 

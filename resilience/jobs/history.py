@@ -172,6 +172,8 @@ async def _with_details(
         status = replace(
             status, progress=Progress(items.succeeded + items.failed, items.total, failed)
         )
+    if packed := await described.memo_value(messages.PROBLEM_MEMO, None, type_hint=RawValue):
+        problem = messages.plain(messages.json_of(packed, "the map's state")) or None
     if stall := await stall_of(client, handle, described):
         problem = stall.message
     else:

@@ -39,6 +39,7 @@ RESUME = "resilience.resume."
 LINEAGE_MEMO = "resilience.lineage"
 BOOKMARKS_MEMO = "resilience.bookmarks"
 PROGRESS_MEMO = "resilience.progress"
+PROBLEM_MEMO = "resilience.problem"
 RESULTS_MEMO = "resilience.results"
 _KIND = "resilience"
 
@@ -90,6 +91,8 @@ class Plan:
     """To add to `Lineage.inputs`."""
     error: Failure | None = None
     """Goes with `retry_in`."""
+    wait: float = 0
+    """Set if attempt 1 was made on the spot, and raised `RetryLater`."""
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from resilience._internal.codec import PLAIN, Codec, codec_for
 from resilience._internal.codec.identity import canonical
 from resilience._internal.durations import DurationLike, seconds
 from resilience.attempts import identity
+from resilience.attempts.templates import KeyTemplate
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import messages
 from resilience.jobs.definition import Job
-from resilience.jobs.lock_keys import KeyTemplate
 from resilience.temporal.converter import JSONConverter
 from resilience.temporal.sdk_internals import WORKFLOW
 from resilience.temporal.starting import Headers

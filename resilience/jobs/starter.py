@@ -119,5 +119,5 @@ async def _attempt(call: Callable[[], Awaitable[Any]]) -> Any:
         return refusal
 
 
-_RETRIED = {name: resilient(_attempt, name=name) for name in get_args(Operation)}
-_RETRIED["status"] = resilient(_attempt, name="status", max_retries=2)
+_RETRIED = {name: resilient(_attempt, name=name, uses=()) for name in get_args(Operation)}
+_RETRIED["status"] = resilient(_attempt, name="status", max_retries=2, uses=())

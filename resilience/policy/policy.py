@@ -2,12 +2,13 @@
 
 import math
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, Unpack
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from resilience._internal.durations import Duration, DurationLike
 from resilience.errors import Permanent
@@ -32,6 +33,7 @@ class RetryKeys(TypedDict, total=False):
     never_retry_on: Sequence[str | type[Exception]] | type[Exception]
     filter: str | Callable[[Exception], bool | None] | None
     max_elapsed: DurationLike | None
+    uses: str | Sequence[str]
 
 
 def _strategy(value: object) -> object:
@@ -48,6 +50,13 @@ def _error_class(value: object) -> object:
     if not (isinstance(found := load(value), type) and issubclass(found, BaseException)):
         raise ValueError(f"names {value!r}, which is not an exception class")
     return found
+
+
+def _use(text: str) -> str:
+    name, colon, key = (part.strip() for part in text.partition(":"))
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name) or (colon and not key):
+        raise ValueError('should look like "payments" or "tenant:{tenant_id}"')
+    return name + colon + key
 
 
 ErrorClasses = Annotated[
@@ -69,6 +78,7 @@ class Policy(Table):
     never_retry_on: ErrorClasses = ()
     filter: Function | None = None
     max_elapsed: Duration | None = None
+    uses: Annotated[tuple[Annotated[str, AfterValidator(_use)], ...], Listed] = ()
 
     if TYPE_CHECKING:
 

@@ -58,7 +58,7 @@ class Receipts:
 
     async def migrate(self, link: Link) -> None:
         if not self._is_migrated:
-            await schema.migrate(link)
+            await schema.migrate(link, schema.WITHOUT_LIMITS)
             self._is_migrated = True
 
     async def commit_once(

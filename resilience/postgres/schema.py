@@ -8,6 +8,9 @@ from resilience.policy.faults import sqlstate
 from resilience.postgres.keys import as_arguments
 from resilience.postgres.link import Link
 
+WITHOUT_LIMITS = 2
+"""The version that serves everything but a resource's limits."""
+
 _PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});
 
@@ -47,10 +50,13 @@ async def installed_version(link: Link) -> int:
     return int(await link.fetch_alone("SELECT max(version) FROM resilience.migrations") or 0)
 
 
-async def migrate(link: Link) -> None:
-    """A newer schema is left alone: workers of two releases run side by side in a deploy."""
+async def migrate(link: Link, needed: int | None = None) -> None:
+    """Bring it up to date, unless it has the version that is `needed`.
+
+    A newer schema is left alone: workers of two releases run side by side in a deploy.
+    """
     try:
-        if await installed_version(link) < max(migrations()):
+        if await installed_version(link) < (needed or max(migrations())):
             await link.run(script())
     except Exception as error:
         if sqlstate(error) != "42501":

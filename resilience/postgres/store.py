@@ -19,6 +19,7 @@ from resilience._internal.codec import Codec, result_codec
 from resilience._internal.contexts import async_context_manager
 from resilience._internal.durations import DurationLike, seconds
 from resilience._internal.sync_bridge import maybe_await, pause
+from resilience.attempts import identity
 from resilience.errors import Permanent, SetupError
 from resilience.policy.faults import is_transient
 from resilience.policy.values import load
@@ -177,8 +178,14 @@ class Store:
                     + describe_error(error, result)
                 ) from None
 
-        once = Once([key], transaction, call, encode, is_async, on)
-        return codec.decode(await self.commit_once(once))
+        durable = identity.running.get()
+        token = identity.running.set(durable and durable.within(key))
+        try:
+            stored = await self.commit_once(Once([key], transaction, call, encode, is_async, on))
+        finally:
+            with suppress(ValueError):  # the garbage collector closed us, in some other context
+                identity.running.reset(token)
+        return codec.decode(stored)
 
     async def commit_once(self, once: Once) -> str:
         """The result as JSON: the work's, or the one that is stored for one of its keys."""

@@ -3,23 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextvars import Token
-from time import monotonic
 from typing import Any, TypeVar, Unpack, cast, overload
 
-from resilience._internal.nesting import OUTER, Collected, collecting, tell_outer_layer
-from resilience._internal.sync_bridge import run_blocking
 from resilience.attempts.config import RetryConfig
 from resilience.policy.policy import RetryKeys
 from resilience.postgres.adapters import Isolation, for_django
-from resilience.retry.plain import Call, result_of
-from resilience.temporal import context
-from resilience.temporal.activity_body import ActivityBody
+from resilience.retry.wrappers import wrap_async, wrap_sync
+from resilience.temporal.body import Body
 from resilience.temporal.sdk_internals import ACTIVITY, hide_parameter
 
 _MARK = "__resilience_retries__"
-
-_UNSET = Token.MISSING
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,11 +48,9 @@ def resilient(function: Any = None, /, **options: Any) -> Any:
     name, atomic = options.pop("name", None), options.pop("atomic", False)
     isolation, awaits = options.pop("isolation", None), is_async(function)
     config = RetryConfig(name, options, getattr(function, "__name__", type(function).__name__))
-    disguised = not awaits and inspect.iscoroutinefunction(inspect.unwrap(function))
-    called = _refusing_coroutines(function) if disguised else function
-    body = ActivityBody(called, is_async=awaits, atomic=atomic, isolation=isolation)
-    plain = in_django_transaction(called, atomic, body.isolation)
-    wrapper = (_wrap_async if awaits else _wrap_sync)(plain, config, body)
+    body = Body(function, is_async=awaits, atomic=atomic, isolation=isolation)
+    plain = in_django_transaction(function, atomic, body.isolation)
+    wrapper = (wrap_async if awaits else wrap_sync)(plain, config, body)
     marks = vars(functools.update_wrapper(wrapper, function))
     marks[_MARK] = config, body
     config.activity_name = lambda: getattr(marks.get(ACTIVITY), "name", None)
@@ -68,7 +59,7 @@ def resilient(function: Any = None, /, **options: Any) -> Any:
     return wrapper
 
 
-def parts_of(function: object) -> tuple[RetryConfig, ActivityBody] | None:
+def parts_of(function: object) -> tuple[RetryConfig, Body] | None:
     """None unless `function` is `@resilient`."""
     return getattr(function, _MARK, None)
 
@@ -95,110 +86,3 @@ def is_async(function: object) -> bool:
             "what it has yielded; decorate the function that consumes it"
         )
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(bodies[2])
-
-
-def _refusing_coroutines(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain wrapper around an `async def` may run it, or return before it can fail."""
-
-    @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if inspect.iscoroutine(result := function(*args, **kwargs)):
-            result.close()
-            raise TypeError("a plain decorator hides this `async def`; put @resilient below it")
-        return result
-
-    return checked
-
-
-def _check_settings(config: RetryConfig, body: ActivityBody, is_activity: bool) -> bool:
-    """Validate the settings on the first call, not in an outage. A workflow may not read files."""
-    if context.in_workflow():
-        return False
-    config.policy()
-    if is_activity:
-        from resilience.temporal.activity_host import check_activity, current_state
-
-        state = current_state()
-        if context.in_activity():
-            check_activity(state, config, body)
-        return context.in_activity()
-    return True
-
-
-def _activity_host(definition: Any) -> Any:
-    """The module that hosts activities, if this function is the running activity."""
-    if not context.in_activity():
-        return None
-    from resilience.temporal import activity_host
-
-    return activity_host if activity_host.is_the_running_activity(definition.name) else None
-
-
-# The two wrappers are the cost of every successful call, so they call nothing that they needn't.
-
-
-def _wrap_sync(
-    function: Callable[..., Any], config: RetryConfig, body: ActivityBody
-) -> Callable[..., Any]:
-    checked = False
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        nonlocal checked
-        if not checked:
-            checked = _check_settings(config, body, ACTIVITY in marks)
-        if ACTIVITY in marks and (host := _activity_host(marks[ACTIVITY])):
-            return host.result_of(run_blocking(host.run_activity(config, body, args, kwargs)))
-        started = monotonic()
-        collected: Collected = {}
-        token = collecting.set(collected)
-        if token.old_value is not _UNSET:
-            collected[OUTER] = token.old_value
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            failure = error
-        finally:
-            collecting.reset(token)
-            if collected:
-                tell_outer_layer(collected)
-        call = functools.partial(function, *args, **kwargs)
-        retries = Call(config, call, (args, kwargs), started, collected, failure, is_async=False)
-        return result_of(run_blocking(retries.retry()))
-
-    marks = vars(wrapper)
-    return wrapper
-
-
-def _wrap_async(
-    function: Callable[..., Any], config: RetryConfig, body: ActivityBody
-) -> Callable[..., Any]:
-    checked = False
-
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        nonlocal checked
-        if not checked:
-            checked = _check_settings(config, body, ACTIVITY in marks)
-        if ACTIVITY in marks and (host := _activity_host(marks[ACTIVITY])):
-            return host.result_of(await host.run_activity(config, body, args, kwargs))
-        started = monotonic()
-        collected: Collected = {}
-        token = collecting.set(collected)
-        if token.old_value is not _UNSET:
-            collected[OUTER] = token.old_value
-        try:
-            return await function(*args, **kwargs)
-        except Exception as error:
-            failure = error
-        finally:
-            try:  # noqa: SIM105 (`suppress` would double the cost of a call)
-                collecting.reset(token)
-            except ValueError:  # the garbage collector closed us, in some other context
-                pass
-            if collected:
-                tell_outer_layer(collected)
-        call = functools.partial(function, *args, **kwargs)
-        retries = Call(config, call, (args, kwargs), started, collected, failure, is_async=True)
-        return result_of(await retries.retry())
-
-    marks = vars(wrapper)
-    return wrapper

@@ -1,22 +1,26 @@
-"""The host of a plain call, whose first attempt has just failed. stamina is its loop."""
+"""The host of a plain call, once it needs more than one direct attempt. stamina is its loop."""
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import stamina
 from stamina.instrumentation import RetryDetails, get_on_retry_hooks, set_on_retry_hooks
 from stamina.typing import RetryHook
 
 from resilience._internal import nesting
-from resilience.attempts import pipeline
-from resilience.attempts.attempt import Attempt, Failed, Outcome, Proceed, Retry, Succeeded
+from resilience.attempts import identity, pipeline
+from resilience.attempts.attempt import Attempt, Failed, Outcome, Proceed, Retry, Stage, Succeeded
 from resilience.attempts.config import RetryConfig
-from resilience.policy.faults import is_cancellation, sqlstate
+from resilience.attempts.resources import Use
+from resilience.attempts.using import PlainUse
+from resilience.errors import ResourceUnavailable
+from resilience.policy.faults import is_cancellation, retry_after, sqlstate
 from resilience.policy.policy import Policy
+from resilience.postgres.resources import current_resources
 from resilience.temporal import context
 
 ABORTED_TRANSACTION = "25P02"
@@ -28,22 +32,25 @@ class _Again(Exception):
 
 @dataclass
 class Call:
-    """One call of a `@resilient` function, from its first error on."""
+    """One call of a `@resilient` function."""
 
     config: RetryConfig
     function: Callable[[], Any]
     arguments: object
+    uses: Callable[[], list[Use]]
     started: float
     collected: nesting.Collected
-    error: Exception
+    error: Exception | None
+    """That of the last attempt. None if the decorator has made none, since a resource comes first."""
     is_async: bool
     callers_own: BaseException | None = field(default_factory=sys.exception)
     delay: float = 0
 
     async def retry(self) -> Outcome:
         """Pass the outcome to `result_of`."""
-        if self._is_not_ours(self.error):
-            return Failed(self.error)
+        is_made = self.error is not None
+        if context.in_workflow() or (self.error and is_cancellation(self.error)):
+            return Failed(cast(Exception, self.error))
         _keep_stamina_quiet()
         policy = _within_staminas_switches(self.config.policy())
         loop: Any = stamina.retry_context(self._delay, None, None, name=_Ours(self.config.name))
@@ -52,8 +59,12 @@ class Call:
             round = await anext(rounds) if self.is_async else next(rounds)
             attempt = Attempt(self.config.name, policy, round.num, 0, self.arguments, self.is_async)
             attempt.workflow_id, attempt.started = context.workflow_id(), self.started
-            stages = [pipeline.report, self._spare_outer_layers, pipeline.classify]
-            outcome = await pipeline.run(attempt, stages, partial(self._call, attempt))
+            stages: list[Stage] = [pipeline.report, self._spare_outer_layers, pipeline.classify]
+            if is_made and attempt.number == 1:
+                outcome = await pipeline.run(attempt, stages, partial(self._judge, attempt))
+            else:
+                stages += [PlainUse(current_resources(), self.uses)] if policy.uses else []
+                outcome = await pipeline.run(attempt, stages, partial(self._call, attempt))
             if not isinstance(outcome, Retry):
                 return outcome
             self.error = outcome.error
@@ -62,9 +73,18 @@ class Call:
             with round:
                 raise _Again
 
+    async def _judge(self, attempt: Attempt) -> Outcome:
+        """The outcome of the attempt that the decorator has made."""
+        assert self.error
+        if attempt.policy.uses:
+            PlainUse(current_resources(), self.uses).record(
+                attempt, self.error, self.uses(), self.started
+            )
+        if self._is_not_ours(self.error):
+            return Failed(self.error)
+        return pipeline.outcome_of(attempt, self.error)
+
     async def _call(self, attempt: Attempt) -> Outcome:
-        if attempt.number == 1:  # the decorator has made this one
-            return pipeline.outcome_of(attempt, self.error)
         try:
             with nesting.FurtherAttempt(self.collected):
                 return await pipeline.call(attempt, self.function)
@@ -76,7 +96,7 @@ class Call:
     def _is_not_ours(self, error: Exception) -> bool:
         return (
             is_cancellation(error)
-            or context.in_workflow()
+            or isinstance(error, ResourceUnavailable)
             or context.masks_cancellation(error, self.callers_own)
             or nesting.is_spent(self.config)
         )
@@ -84,12 +104,16 @@ class Call:
     async def _spare_outer_layers(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         """The stage that leaves a transaction to its owner, and tells outer calls what is spent."""
         outcome = await proceed()
+        if isinstance(outcome, Failed) and isinstance(outcome.error, ResourceUnavailable):
+            outcome.error.__context__ = None if outcome.error is self.error else self.error
         if not isinstance(outcome, Retry | Failed) or outcome.description is None:
             return outcome
-        if attempt.number > 1 and sqlstate(outcome.error) == ABORTED_TRANSACTION:
+        if self.error and attempt.number > 1 and sqlstate(outcome.error) == ABORTED_TRANSACTION:
             outcome = Failed(self.error, attempt.description_of(self.error), "aborted_transaction")
         elif isinstance(outcome, Retry) and nesting.left_statements_behind(self.collected):
             outcome = Failed(outcome.error, outcome.description, "open_transaction")
+        elif isinstance(outcome, Retry) and _is_for_the_job(outcome.error, attempt.policy):
+            return Failed(outcome.error)
         if isinstance(outcome, Failed):
             if outcome.reason not in ("permanent", "open_transaction"):
                 nesting.tell_outer_layer({self.config: None})
@@ -109,6 +133,11 @@ def result_of(outcome: Outcome) -> Any:
         return outcome.value
     assert isinstance(outcome, Failed)
     raise outcome.error
+
+
+def _is_for_the_job(error: Exception, policy: Policy) -> bool:
+    """Whether it asks for a longer wait than a plain call makes, and durable work can make it."""
+    return identity.running.get() is not None and (retry_after(error) or 0) > policy.max_delay
 
 
 def _add_note(attempt: Attempt, outcome: Failed) -> None:

@@ -9,15 +9,16 @@ __all__ = ["Settings", "configure", "current", "read_again", "use_local_stack"]
 
 _configured: dict[str, Any] = {}
 _local: list[Layer] = []
-_current: Settings | None = None
+loaded: Settings | None = None
+"""What `current` returns, or None if it has to read them first."""
 
 
 def current() -> Settings:
     """The settings, read on first use."""
-    global _current
-    if _current is None:
-        _current = _read(_configured)
-    return _current
+    global loaded
+    if loaded is None:
+        loaded = _read(_configured)
+    return loaded
 
 
 def read_again() -> Settings:
@@ -31,18 +32,18 @@ def configure(**tables: dict[str, Any]) -> None:
     A table replaces what an earlier call gave for it, so `retry={}` takes that back. The other
     sources are read afresh. A wrong key raises `SettingsError` here, and changes nothing.
     """
-    global _configured, _current
+    global _configured, loaded
     configured = _configured | tables
     settings = _read(configured)
     settings.check(tables)
-    _configured, _current = configured, settings
+    _configured, loaded = configured, settings
 
 
 def use_local_stack(addresses: dict[str, Any]) -> None:
     """Point this process at its own servers, whatever any source says, now or later."""
-    global _current
+    global loaded
     _local[:] = [local_layer(addresses)]
-    _current = None
+    loaded = None
 
 
 def _read(configured: dict[str, Any]) -> Settings:

@@ -16,6 +16,8 @@ from resilience.settings.tables import (
     ApiTable,
     JobsTable,
     PostgresTable,
+    ResourcesTable,
+    ResourceTable,
     RetryTable,
     TemporalTable,
     WorkerTable,
@@ -36,6 +38,29 @@ class Settings:
     @cached_property
     def postgres(self) -> PostgresTable:
         return cast(PostgresTable, self._table("postgres"))
+
+    @cached_property
+    def resources(self) -> ResourcesTable:
+        table = cast(ResourcesTable, self._table("resources"))
+        for name, resource in table.named.items():
+            if resource.has_limits and self.postgres.url is None:
+                key = "rate" if resource.rate else "concurrency"
+                problem = "is shared by all workers through PostgreSQL, so it needs [postgres] url"
+                raise self.refuse(("resources", name, key), problem)
+        return table
+
+    def resource(self, name: str) -> ResourceTable:
+        """Its table, if it has one. A near miss is refused, since its limits would not hold."""
+        tables = {fold(key): (key, table) for key, table in self.resources.named.items()}
+        if fold(name) in tables:
+            return tables[fold(name)][1]
+        for near in get_close_matches(fold(name), tables, n=1, cutoff=0.8):
+            problem = (
+                f"is nearly the name {name}, which some work uses; correct one of them or, if they "
+                f"are two resources, add a table [resources.{name}]"
+            )
+            raise self.refuse(("resources", tables[near][0]), problem)
+        return ResourceTable()
 
     @cached_property
     def temporal(self) -> TemporalTable:

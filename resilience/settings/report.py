@@ -42,12 +42,14 @@ def _values(path: tuple[str, ...], table: BaseModel) -> Iterator[tuple[tuple[str
         value = getattr(table, key)
         if key == "jobs":
             subtables |= {(*path, key, name): subtable for name, subtable in value.items()}
-        elif len(path) == 1 or key in table.model_fields_set:
+        elif len(path) == 1 or path[0] == "resources" or key in table.model_fields_set:
             reads_duration = any(
                 _READS_DURATION in getattr(kind, "__metadata__", ())
                 for kind in get_args(field.annotation)
             )
             is_duration = reads_duration or _READS_DURATION in field.metadata
+            if key == "rate" and value:
+                value = describe_rate(value)
             yield (
                 (*path, key),
                 format_duration(value) if is_duration and value is not None else _show(value),
@@ -78,6 +80,12 @@ def _show(value: Any) -> Any:
     if callable(value):
         return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
     return value
+
+
+def describe_rate(rate: float) -> str:
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    unit = next((unit for unit, size in units.items() if round(rate * size, 6) % 1 == 0), "s")
+    return f"{rate * units[unit]:g}/{unit}"
 
 
 def policies(settings: Settings) -> dict[str, Policy]:

@@ -1,11 +1,12 @@
 """The tables of `settings.toml`."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretStr
 
-from resilience._internal.durations import Duration
+from resilience._internal.durations import Duration, seconds
 from resilience.policy.policy import Policy
 from resilience.policy.values import Listed, Number, Table, Text
 from resilience.settings.postgres_url import for_libpq
@@ -55,6 +56,42 @@ class PostgresTable(Table):
     sessionmaker: Text | None = None
 
 
+def _rate(text: object) -> object:
+    """Calls a second."""
+    count, slash, period = re.sub(r"(?i)\s+per\s+", "/", str(text)).partition("/")
+    with suppress(ValueError, ZeroDivisionError):
+        length = seconds(period if re.match(r"\s*[\d.]", period) else f"1{period.strip()}")
+        if slash and period.strip() and 0 < (rate := float(count) / length) <= 1_000_000:
+            return rate
+    raise ValueError('should look like "5/s", "100/m" or "1000/h"')
+
+
+Rate = Annotated[float, BeforeValidator(_rate)]
+
+
+class ResourceTable(Table):
+    """`[resources.NAME]`."""
+
+    rate: Rate | None = None
+    concurrency: Annotated[Count, Field(le=10_000)] | None = None
+    outage_wait: Duration = 600.0
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.rate or self.concurrency)
+
+
+class ResourcesTable(Table):
+    """`[resources]`."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, ResourceTable]
+
+    @property
+    def named(self) -> dict[str, ResourceTable]:
+        return self.__pydantic_extra__
+
+
 class TemporalTable(Table):
     """`[temporal]`."""
 
@@ -93,6 +130,7 @@ class ApiTable(Table):
 TABLES: dict[str, type[Table]] = {
     "retry": RetryTable,
     "postgres": PostgresTable,
+    "resources": ResourcesTable,
     "temporal": TemporalTable,
     "worker": WorkerTable,
     "jobs": JobsTable,

@@ -1,12 +1,18 @@
-"""The log events and metrics of attempts and locks."""
+"""The log events and metrics of attempts, locks and resources."""
 
+import threading
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from time import monotonic
 from typing import Any
 
-from resilience.policy.faults import sqlstate
+from resilience.policy.faults import is_database_error, sqlstate
 from resilience.telemetry import log, metrics
 from resilience.telemetry.redaction import Redacted, redact
+
+USES_HINT = 'with uses="NAME", durable work waits out a service that is down or throttles it'
 
 
 @dataclass(frozen=True)
@@ -24,12 +30,14 @@ class FailedAttempt:
         metrics.retries.add(1, {"job": self.job})
         log.warning("retry.scheduled", **self._fields(), delay=round(delay, 4))
 
-    def gave_up(self, reason: str, elapsed: float) -> None:
+    def gave_up(self, reason: str, elapsed: float, *, needs_uses: bool = False) -> None:
+        hint = {"hint": USES_HINT} if needs_uses and not is_database_error(self.error) else {}
         metrics.give_ups.add(1, {"job": self.job, "reason": reason})
         log.error(
             "retry.gave_up",
             **self._fields(),
             reason=reason,
+            **hint,
             elapsed=round(elapsed, 3),
             exception=self.redacted.render(),
         )
@@ -86,3 +94,38 @@ def callback_failed(error: Exception) -> None:
     log.error(
         "on_commit.failed", error_type=shown.type, error=shown.message, exception=shown.render()
     )
+
+
+_open_breakers = Counter[str]()
+"""By resource. One with a key has a breaker for each, and only the first and last are logged."""
+_breakers_mutex = threading.Lock()
+_throttled_at: dict[str, float] = {}
+
+
+def breaker_opened(resource: str, describe: Callable[[], str]) -> None:
+    if _count_breakers(resource, 1) == 1:
+        log.warning("breaker.opened", resource=resource, error=describe())
+
+
+def breaker_closed(resource: str, duration: float | None) -> None:
+    """With no duration, nothing has called the resource for a while."""
+    if _count_breakers(resource, -1) == 0:
+        log.info("breaker.closed", resource=resource, duration=duration and round(duration, 3))
+
+
+def _count_breakers(resource: str, change: int) -> int:
+    metrics.open_breakers.add(change, {"resource": resource})
+    with _breakers_mutex:
+        _open_breakers[resource] += change
+        return _open_breakers[resource]
+
+
+def throttled(resource: str, *, is_first: bool) -> None:
+    metrics.refusals.add(1, {"resource": resource})
+    if is_first and monotonic() - _throttled_at.get(resource, -inf) > 60:
+        _throttled_at[resource] = monotonic()
+        log.warning("resource.throttled", resource=resource)
+
+
+def resource_waited(resource: str, since: float) -> None:
+    metrics.resource_wait.record(monotonic() - since, {"resource": resource})

@@ -1,4 +1,4 @@
-"""Our instruments. Labels are job names and a few fixed words: never an id, a key or a message."""
+"""Our instruments. A label is a name or a fixed word: never an id, a key or a message."""
 
 from collections.abc import Iterable
 
@@ -39,3 +39,10 @@ job_duration = _durations("resilience.job.duration", "From a job's creation to i
 outbox_lag = Level(
     "resilience.outbox.lag", "s", "Age of the oldest job that is not yet in Temporal"
 )
+open_breakers = _meter.create_up_down_counter(
+    "resilience.breaker.open", description="Circuit breakers that are open"
+)
+refusals = _meter.create_counter(
+    "resilience.resource.refusals", description="Calls that were throttled"
+)
+resource_wait = _durations("resilience.resource.wait", "Time spent in a worker, waiting for a turn")

@@ -34,12 +34,15 @@ from resilience.attempts.attempt import (
 )
 from resilience.attempts.breaker import CircuitBreaker, OutageWait
 from resilience.attempts.config import RetryConfig
+from resilience.attempts.resources import Use
+from resilience.attempts.using import DurableUse
 from resilience.errors import SettingsError
 from resilience.postgres.adapters import Transaction, uses_django
+from resilience.postgres.resources import current_resources
 from resilience.settings import Settings
 from resilience.telemetry import sentry
 from resilience.telemetry.redaction import attempt_arguments
-from resilience.temporal.activity_body import ActivityBody
+from resilience.temporal.body import Body
 from resilience.temporal.context import activity_key
 from resilience.temporal.failures import describe_with_converter, to_temporal_failure
 
@@ -93,6 +96,17 @@ class WorkerState:
             store.check(transaction, is_async=is_async)
         if self.outages:
             self.outages.users.add(name)
+
+    def using(self, attempt: Attempt, uses: Callable[[], list[Use]], *, has_db: bool) -> DurableUse:
+        """The stage for the attempt's resources. It comes before any lock or connection."""
+
+        async def is_our_databases(error: Exception) -> bool:
+            outages = self.outages
+            return has_db or bool(
+                outages and await outages.explains(error, is_async=attempt.is_async)
+            )
+
+        return DurableUse(current_resources(), uses, self.admission, is_our_databases)
 
     def django_stages(self, *, is_async: bool) -> list[Stage]:
         """The stage for Django's connections, if any. It belongs in the body's thread or task."""
@@ -159,7 +173,7 @@ def attempt_of(
         "local" if info.is_local else "task" if is_async else "thread",
         max_wait=min(0.8 * timeout, max_wait),
         queued_for=(info.started_time - info.current_attempt_scheduled_time).total_seconds(),
-        is_stopping=activity.is_worker_shutdown,
+        waits=info.attempt - 1,
         # The body may need its whole timeout, unless that has room for `max_wait` on top.
         can_run_after=0.1 * timeout if max_wait == inf else max_wait,
     )
@@ -171,6 +185,8 @@ def attempt_of(
         is_async=is_async,
         workflow_id=info.workflow_id,
         slot=slot,
+        since=info.scheduled_time.timestamp(),
+        is_stopping=activity.is_worker_shutdown,
         describe=describe_with_converter,
     )
 
@@ -182,32 +198,39 @@ def is_the_running_activity(name: str | None) -> bool:
 
 
 async def run_activity(
-    config: RetryConfig, body: ActivityBody, args: tuple[Any, ...], kwargs: dict[str, Any]
+    config: RetryConfig, body: Body, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Outcome:
     """One attempt of a `@resilient` activity. Pass the outcome to `result_of`."""
     info = activity.info()
     state, attempt = current_state(), attempt_of(info, config, is_async=body.is_async)
     attempt.arguments, attempt.caller = (args, kwargs), _caller_policy(info)
-    attempt.identity = identity.Identity(activity_key)
+    attempt.identity, attempt.counts_waits = identity.Identity(activity_key), True
+    attempt.is_stopping = lambda: activity.is_worker_shutdown() or activity.is_cancelled()
     assert attempt.slot
     attempt.slot = _heartbeating(
         attempt.slot, info, is_last=info.attempt >= attempt.caller.max_attempts
     )
     token = _inside.set(info.task_token)
     try:
-        stages: list[Stage] = [_leave_to_temporal, *state.django_stages(is_async=body.is_async)]
+        uses = partial(body.uses, config, args, kwargs, has_db=False)
+        using = state.using(attempt, uses, has_db=body.transaction is not None)
+        stages: list[Stage] = [
+            using,
+            _leave_to_temporal,
+            *state.django_stages(is_async=body.is_async),
+        ]
         if body.transaction is None:
             call = partial(pipeline.call, attempt, partial(body.function, *args, **kwargs))
         else:
-            call = partial(_commit_once, state, attempt, body, partial(body.call, args, kwargs))
+            call = partial(_commit_once, state, attempt, body, using, args, kwargs)
         return await state.run(attempt, stages, call)
     finally:
         _inside.reset(token)
 
 
-def check_activity(state: WorkerState, config: RetryConfig, body: ActivityBody) -> None:
+def check_activity(state: WorkerState, config: RetryConfig, body: Body) -> None:
     """Raise what would otherwise fail each of its attempts."""
-    config.policy()
+    body.check_uses(config)
     try:
         if body.transaction:
             state.needs_database(config.name, body.transaction, is_async=body.is_async)
@@ -218,7 +241,7 @@ def check_activity(state: WorkerState, config: RetryConfig, body: ActivityBody) 
 
 
 async def _commit_once(
-    state: WorkerState, attempt: Attempt, body: ActivityBody, call: Callable[[Any], Any]
+    state: WorkerState, attempt: Attempt, body: Body, using: DurableUse, args: Any, kwargs: Any
 ) -> Outcome:
     """The receipt holds the result as the worker's own converter writes it."""
     from resilience.postgres.pool import PoolTimeout
@@ -228,8 +251,9 @@ async def _commit_once(
     began, results = [], {}
 
     async def work(db: object, _: object) -> Any:
+        await using.renew_turns(is_async=body.is_async)
         began.append(True)
-        return await maybe_await(call(db))
+        return await maybe_await(body.call(body.function, args, kwargs, db))
 
     def encode(result: object) -> str:
         [payload] = activity.payload_converter().to_payloads([result])
@@ -249,7 +273,8 @@ async def _commit_once(
 
 
 def delay_of(outcome: Retry | Deferred) -> float:
-    return 0 if RetryConfig.instant and isinstance(outcome, Retry) else outcome.delay
+    is_backoff = isinstance(outcome, Retry) or outcome.kind == "RetryLater"
+    return 0 if RetryConfig.instant and is_backoff else outcome.delay
 
 
 def result_of(outcome: Outcome) -> Any:
@@ -305,6 +330,6 @@ def _heartbeating(slot: Slot, info: activity.Info, *, is_last: bool) -> Slot:
     return replace(
         slot,
         keep_alive=keep_alive,
-        is_stopping=lambda: activity.is_worker_shutdown() or activity.is_cancelled(),
-        can_run_after=slot.can_run_after if info.heartbeat_timeout else 0,
+        needs_heartbeats=bool(info.heartbeat_timeout),
+        needs_new_attempt=not info.heartbeat_timeout,
     )

@@ -31,7 +31,7 @@ class ResiliencePlugin(SimplePlugin):
 
     def __init__(self, jobs: Iterable[Callable[..., Any]] | None = None) -> None:
         settings.current().check(
-            ["retry", "postgres", "temporal", "worker", "jobs", "units", "schedules"]
+            ["retry", "postgres", "resources", "temporal", "worker", "jobs", "units", "schedules"]
         )
         self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
         self._queues: dict[str, str] = {}

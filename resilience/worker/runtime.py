@@ -29,7 +29,7 @@ from resilience.jobs.outbox.table import JobTable
 from resilience.jobs.runtime.activities import JobActivities
 from resilience.jobs.runtime.batch import Batches
 from resilience.jobs.runtime.catalog import Catalog
-from resilience.jobs.runtime.executor import Resources
+from resilience.jobs.runtime.executor import Capacity
 from resilience.jobs.runtime.supervisor import Supervisor
 from resilience.jobs.starter import Starter
 from resilience.jobs.workflows.job import workflows_for
@@ -85,7 +85,7 @@ class WorkerRuntime:
         self.schedules = [] if only_activities else declared(self._task_queue, workflows | ours)
         catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
         self.state = WorkerState(_slots(config))
-        self._activities = JobActivities(catalog, Resources(self.state))
+        self._activities = JobActivities(catalog, Capacity(self.state))
 
     def register(self, config: WorkerConfig) -> None:
         """A worker with nothing of ours to run keeps polling for just what it did."""
@@ -118,7 +118,7 @@ class WorkerRuntime:
 
     @asynccontextmanager
     async def running(self, worker: Worker, client: Client) -> AsyncIterator[None]:
-        resources = self._activities.resources
+        capacity = self._activities.capacity
         _detach_forks_from_signals()
         async with AsyncExitStack() as cleanup:
 
@@ -131,10 +131,12 @@ class WorkerRuntime:
             grace = worker.config(active_config=True)["graceful_shutdown_timeout"].total_seconds()
             self._activities.supervisor = Supervisor(client, self.heartbeats, grace)
             in_background(self._activities.supervisor.watch())
-            in_background(resources.release_unused())
-            resources.shared = await enter_lifespan(cleanup)
+            in_background(capacity.release_unused())
+            capacity.shared = await enter_lifespan(cleanup)
             if self.schedules:
-                changes = await resilient(sync, name="sync_schedules")(client, self.schedules)
+                changes = await resilient(sync, name="sync_schedules", uses=())(
+                    client, self.schedules
+                )
                 log.info("schedules.synced", **Counter[str](changes.values()))
             for schedule in self.schedules:
                 if isinstance(schedule.trigger, Custom) and schedule.table.enabled:

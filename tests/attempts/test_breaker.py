@@ -64,3 +64,20 @@ def test_an_outage_that_we_never_saw_ended_when_we_were_created(breaker):
 def test_the_budget_after_an_outage_follows_the_clock(seconds, number):
     policy = Policy(initial_delay=2, max_retries=10)
     assert attempt_by_the_clock(policy, ConnectionError(), seconds, at_most=5) == number
+
+
+def test_a_breaker_with_a_threshold_opens_only_on_failures_in_a_row(clock):
+    breaker = CircuitBreaker(60, clock, threshold=3)
+    for _ in range(2):
+        assert [breaker.record_failure(), breaker.record_failure()] == [False, False]
+        assert (breaker.is_open, breaker.record_success()) == (False, None)
+    assert [breaker.record_failure() for _ in range(4)] == [False, False, True, False]
+
+
+def test_trials_are_spaced_out_and_more_so_beside_those_that_hang(breaker):
+    breaker.record_failure()
+    gaps = [breaker.seconds_to_next_trial()]
+    for _ in range(3):
+        breaker.begin_trial()
+        gaps.append(breaker.seconds_to_next_trial())
+    assert gaps == pytest.approx([0.55, 1.5, 3, 6])

@@ -6,7 +6,16 @@ from uuid import UUID
 import pytest
 from temporalio import activity
 
-from resilience import JobFailed, SetupError, SyncJobs, Transient, idempotency_key, job, resilient
+from resilience import (
+    AsyncDatabase,
+    JobFailed,
+    SetupError,
+    SyncJobs,
+    Transient,
+    idempotency_key,
+    job,
+    resilient,
+)
 from resilience._internal.sync_bridge import maybe_await
 from resilience.attempts.identity import Identity, running
 from tests.calling import Calling
@@ -126,3 +135,56 @@ async def test_a_parents_retry_retries_the_child_that_failed(jobs, working, star
             handle = await handle.retry()
         await handle.result(30)
     assert ran == [1, 2, 2, 2]
+
+
+async def test_a_retried_helper_starts_its_child_once_and_a_second_call_another(jobs, working):
+    ids = []
+
+    @resilient
+    async def helper():
+        ids.append((await resilient(jobs.run)("child")).id)
+        if len(ids) < 3:
+            raise Transient
+
+    @job
+    async def parent() -> None:
+        await helper()
+        await helper()
+
+    async with working(parent):
+        await (await jobs.run(parent)).result()
+    assert ids[0] == ids[1] == ids[2] != ids[3]
+
+
+async def test_a_child_is_not_taken_for_that_of_an_earlier_once(jobs, working, sql):
+    async def enqueue(connection):
+        await jobs.enqueue("child", connection=connection, delay="1h")
+
+    @job
+    async def parent(context) -> None:
+        async with AsyncDatabase() as db:
+            await db.once("first", enqueue)
+            if context.attempt == 1:
+                raise Transient
+            await db.once("second", enqueue)
+
+    async with working(parent):
+        await (await jobs.run(parent)).result()
+    assert sql("SELECT count(*) FROM resilience.jobs") == [(2,)]
+
+
+async def test_a_timeout_stops_a_sync_parent_that_waits_for_its_child(jobs, working):
+    ended = []
+
+    @job(timeout="200ms", max_retries=0)
+    def parent() -> None:
+        with SyncJobs.connect() as blocking:
+            try:
+                blocking.run("child", delay="1h").result()
+            finally:
+                ended.append(True)
+
+    async with working(parent):
+        with pytest.raises(JobFailed, match="TimeoutError"):
+            await (await jobs.run(parent)).result()
+        assert ended

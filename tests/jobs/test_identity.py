@@ -24,8 +24,8 @@ from resilience import (
     bookmark,
     job,
 )
+from resilience.attempts.templates import KeyTemplate
 from resilience.jobs import messages
-from resilience.jobs.lock_keys import KeyTemplate
 from resilience.jobs.messages import Lineage
 from resilience.jobs.request import Submission
 from resilience.jobs.runtime.inputs import Origin
@@ -180,7 +180,7 @@ class Scope(TypedDict):
 def test_a_lock_key_is_made_of_values(template, parameter, value, key):
     made = KeyTemplate(template, parameter)
     made.check(type(value))
-    assert made.render(value).text == key
+    assert made.render(value) == key
 
 
 @pytest.mark.parametrize(

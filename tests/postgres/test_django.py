@@ -1,13 +1,14 @@
 """What is particular to Django. `tests/promises/test_clients.py` has the rest."""
 
 import asyncio
+import sys
 import time
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.db import close_old_connections, connection, transaction
 
-from resilience import SetupError, Transient, job, resilient
+from resilience import SetupError, SyncJobs, Transient, job, resilient
 from resilience._internal.sync_bridge import run_blocking
 from tests.promises.clients import Client, django_configured, through
 from tests.waiting import eventually
@@ -168,3 +169,49 @@ def test_settings_that_cannot_be_loaded_stop_the_worker(served):
     served.environment["DJANGO_SETTINGS_MODULE"] = "nowhere"
     refused = served.run("worker")
     assert (refused.returncode, "No module named 'nowhere'" in refused.stderr) == (2, True)
+
+
+@on_a_job
+async def test_parents_that_wait_for_children_leave_them_a_connection(
+    orm, url, jobs, working, rows
+):
+    @job(atomic=True)
+    def child(n: int) -> None:
+        run_blocking(orm.insert(None, n))
+
+    @job(max_retries=0)
+    def parent(n: int) -> None:
+        value("SELECT 1")
+        with SyncJobs.connect() as blocking:
+            blocking.run(child, n).result()
+
+    await orm.use(url, {"pool_size": 1})
+    async with working(parent, child):
+        await asyncio.gather(*[(await jobs.run(parent, n)).result(30) for n in range(2)])
+    assert rows() == [0, 1]
+
+
+def test_the_test_database_has_our_schema_and_each_test_finds_it_empty(served):
+    served.copy_application("django")
+    served.write(
+        "test_shop.py",
+        """
+        import pytest
+        from django.db import connection
+        from resilience import SyncJobs, job
+
+        @job
+        def charge(): ...
+
+        @pytest.mark.parametrize("round", range(2))
+        @pytest.mark.django_db(transaction=True)
+        def test_it(round):
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT count(*) FROM resilience.jobs")
+                assert cursor.fetchall() == [(0,)]
+            SyncJobs.connect().enqueue(charge, connection=connection)
+        """,
+    )
+    del served.environment["RESILIENCE_POSTGRES__URL"]
+    result = served.run("-m", "pytest", "--ds=mysite.settings", command=[sys.executable])
+    assert "2 passed" in result.stdout, result.stdout

@@ -1,5 +1,7 @@
 """What is particular to SQLAlchemy. `tests/promises/test_clients.py` has the rest."""
 
+import asyncio
+
 import pytest
 import sqlalchemy
 import sqlmodel
@@ -217,3 +219,31 @@ async def test_a_wrong_sessionmaker_is_named(working, url, name):
     configure(postgres={"url": url, "sessionmaker": name})
     with pytest.raises(SettingsError, match=r"\[postgres\] sessionmaker (should name|names)"):
         working(job(sqlmodel_job))
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+@pytest.mark.parametrize("host", ["async job"], indirect=True)
+@pytest.mark.parametrize(
+    "orm", ["session", "session on psycopg", "session on asyncpg"], indirect=True
+)
+async def test_work_can_give_up_on_a_statement_and_go_on(orm, rows, goes_on):
+    async def body(_, db):
+        await orm.insert(db, 1)
+        await db.commit()
+        await orm.insert(db, -1)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(orm.value(db, "SELECT pg_sleep(60)"), 0.1)
+        await db.rollback()
+        if goes_on:
+            await orm.insert(db, 2)
+
+    assert (await orm.run(body, max_retries=0), rows()) == (None, [1, 2][: 1 + goes_on])
+
+
+@through(["session"], on=["job"])
+async def test_work_can_commit_its_sessions_connection(orm, rows):
+    async def body(_, db):
+        await orm.insert(db)
+        await maybe_await((await maybe_await(db.connection())).commit())
+
+    assert (await orm.run(body), rows()) == (None, [1])

@@ -1,5 +1,4 @@
 import asyncio
-import functools
 import inspect
 import os
 import signal
@@ -334,8 +333,21 @@ def test_importing_the_decorator_loads_no_client(project):
     assert not {"temporalio", "psycopg", "fastapi"} & modules
 
 
-def test_an_async_function_in_a_plain_wrapper_is_refused():
-    async def body(): ...
+@pytest.mark.parametrize("wrap", [lambda awaitable: awaitable, asyncio.ensure_future])
+async def test_a_plain_function_that_returns_an_awaitable_is_retried(wrap, instant):
+    faults = [ConnectionError(), ConnectionError()]
 
-    with pytest.raises(TypeError, match="put @resilient below it"):
-        resilient(functools.wraps(body)(lambda: body()))()
+    async def load(key):
+        if faults:
+            raise faults.pop()
+        return key
+
+    assert (await resilient(lambda key: wrap(load(key)))(7), faults) == (7, [])
+
+
+def test_an_awaitable_that_cannot_be_retried_is_refused():
+    class Request:
+        def __await__(self): ...
+
+    with pytest.raises(TypeError, match="make it an `async def`"):
+        resilient(lambda: Request())()

@@ -216,10 +216,16 @@ class JobHandle(Generic[T]):
     async def result(self, timeout: Delay = None) -> T:
         """Wait for the job, and return its result or raise `JobFailed`. A timeout leaves it running."""
         target = self._target
-        async with asyncio.timeout(None if timeout is None else seconds(timeout)):
-            json = await self._jobs._outcomes.wait(
-                self.id, target.name if target else None, enqueued=self._enqueued
-            )
+        make_room = identity.on_waiting_for_a_job.get()
+        timer = asyncio.get_running_loop().call_later(1, make_room) if make_room else None
+        try:
+            async with asyncio.timeout(None if timeout is None else seconds(timeout)):
+                json = await self._jobs._outcomes.wait(
+                    self.id, target.name if target else None, enqueued=self._enqueued
+                )
+        finally:
+            if timer:
+                timer.cancel()
         result: T = messages.read_result(target.result if target else PLAIN, json, self.id)
         return result
 

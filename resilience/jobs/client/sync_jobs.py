@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar, overload
 
-from resilience._internal.sync_bridge import run_blocking
+from resilience._internal.sync_bridge import await_future, run_blocking
 from resilience.jobs.client.iterators import CallerIterable, ReadAhead
 from resilience.jobs.client.jobs import PARALLELISM, Delay, JobHandle, Jobs, Returning
 from resilience.jobs.client.map_handle import MapHandle, Outcome
@@ -152,7 +152,7 @@ class SyncJobs:
         future = asyncio.run_coroutine_threadsafe(call(), self._loop)
         try:
             meanwhile(future)
-            return future.result()
+            return run_blocking(await_future(future, is_async=False))  # which a timeout can stop
         finally:
             future.cancel()  # after Ctrl-C
 

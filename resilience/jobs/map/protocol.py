@@ -75,6 +75,8 @@ class Report:
     """The item that is about to run by itself, and is to blame if the worker dies."""
     inputs: dict[int, str] = field(default_factory=dict)
     """Items with their generated defaults filled in, stored before they run."""
+    problem: str = ""
+    """What items are waiting for."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class ShardProgress:
     failed: int = 0
     all_begun: bool = False
     ended: bool = False
+    problem: str = ""
 
 
 @dataclass

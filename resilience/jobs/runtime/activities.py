@@ -22,7 +22,7 @@ from resilience.jobs.definition import Job
 from resilience.jobs.messages import Plan, Request
 from resilience.jobs.runtime import firings
 from resilience.jobs.runtime.catalog import Catalog
-from resilience.jobs.runtime.executor import JobExecutor, Resources, Work
+from resilience.jobs.runtime.executor import Capacity, JobExecutor, Work
 from resilience.jobs.runtime.inputs import Origin
 from resilience.jobs.runtime.supervisor import Supervisor
 from resilience.jobs.status import Failure, Progress
@@ -41,13 +41,13 @@ class JobActivities:
     supervisor: Supervisor
     """Set while the worker runs."""
 
-    def __init__(self, catalog: Catalog, resources: Resources) -> None:
+    def __init__(self, catalog: Catalog, capacity: Capacity) -> None:
         self.catalog = catalog
-        self.resources = resources
+        self.capacity = capacity
         for job in catalog.jobs.values():
             try:
                 if job.uses_postgres:
-                    resources.state.needs_database(job.name, job.transaction, is_async=job.is_async)
+                    capacity.state.needs_database(job.name, job.transaction, is_async=job.is_async)
             except SettingsError:
                 raise
             except ValueError as error:
@@ -76,6 +76,8 @@ class JobActivities:
             delay = messages.retry_in(error)
             if error.non_retryable and delay is None:
                 raise
+            if error.type == "RetryLater" and delay is None and error.next_retry_delay:
+                return messages.pack(replace(plan, wait=error.next_retry_delay.total_seconds()))
             failure = None if delay is None else Failure(error.type or "", error.message)
             return messages.pack(replace(plan, retry_in=delay, error=failure))
         except asyncio.CancelledError:
@@ -100,7 +102,7 @@ class JobActivities:
         assert request.step
         info, lineage = activity.info(), request.lineage
         attempt = attempt_of(info, job.config, max_wait=MAX_WAIT[info.is_local])
-        attempt.number = request.attempt
+        attempt.number, attempt.since = request.attempt, lineage.began
         attempt.elapsed_before += request.elapsed
         last = await self._previous(request, previous) if job.takes_context else "null"
         with _refusing():
@@ -116,7 +118,7 @@ class JobActivities:
         )
 
         async def run() -> RawValue:
-            outcome = await JobExecutor(self.resources, work, context).run(attempt)
+            outcome = await JobExecutor(self.capacity, work, context).run(attempt)
             if isinstance(outcome, Retry):  # the workflow counts attempts, so it makes the next one
                 raise to_temporal_failure(
                     outcome, {"retry_in": delay_of(outcome)}, non_retryable=True
@@ -137,7 +139,7 @@ class JobActivities:
             job=job.name,
             attempt=request.attempt,
             parameters=self.catalog.parameters(request),
-            shared=self.resources.shared,
+            shared=self.capacity.shared,
             schedule=schedule.name if (schedule := self.catalog.schedule_of(request)) else None,
             scheduled_at=request.lineage.scheduled_at,
             previous_result=previous_result,
@@ -154,7 +156,7 @@ class JobActivities:
             keys = _origin(job, request, input).receipt_keys()
         except Exception:  # the input is not valid, and the attempt will say why
             return None
-        return await self.resources.state.store.receipt(keys, is_async=True) if keys else None
+        return await self.capacity.state.store.receipt(keys, is_async=True) if keys else None
 
 
 def unknown_job(problem: str) -> Failure:

@@ -21,6 +21,7 @@ from resilience.attempts.attempt import (
     Retry,
     Succeeded,
 )
+from resilience.attempts.load import CPU
 from resilience.errors import InvalidInput
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
@@ -29,7 +30,7 @@ from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Batch, Report
 from resilience.jobs.map.shards import filled_inputs
 from resilience.jobs.runtime.activities import JobActivities, unknown_job
-from resilience.jobs.runtime.executor import JobExecutor, Work
+from resilience.jobs.runtime.executor import CONNECTION, JobExecutor, Work
 from resilience.jobs.runtime.inputs import Origin, with_generated_defaults
 from resilience.jobs.status import Failure
 from resilience.telemetry.events import job_ended
@@ -80,11 +81,14 @@ class BatchRun:
     """One activity's items. Retries happen here; what an outage or a shutdown leaves is deferred."""
 
     def __init__(self, batches: Batches, job: Job, batch: Batch, reported: set[int]) -> None:
-        self._batches, self._resources = batches, batches.activities.resources
+        self._batches, self._capacity = batches, batches.activities.capacity
         self._job, self._batch, self._reported = job, batch, reported
         self._info = activity.info()
         self._policy = job.config.policy()
+        self._has_keys = bool(job.lock) or any(":" in use for use in self._policy.uses)
         self._unsent = Report()
+        self._attempts: dict[int, Attempt] = {}
+        self._problem = self._told_problem = ""
         self._filled: dict[int, str] = {}
         self._began: dict[int, float] = {}
         self._not_begun: set[int] = set()
@@ -105,6 +109,7 @@ class BatchRun:
         work = asyncio.ensure_future(self._run_all(items))
         try:
             while not (await asyncio.wait([work], timeout=REPORT_EVERY))[0]:
+                self._note_problem()
                 self._should_leave()
                 await self._report()
             work.result()
@@ -138,7 +143,7 @@ class BatchRun:
         else:
             async with asyncio.TaskGroup() as group:
                 for item in items:
-                    if not self._job.lock:  # or items that wait for one key would hold up the rest
+                    if not self._has_keys:  # or items that wait for one key would hold up the rest
                         await self._ahead.acquire()
                     group.create_task(self._run_item(*item))
         if self._is_stopped:  # items that saw the flag have no outcome
@@ -178,21 +183,24 @@ class BatchRun:
         while not self._leaving.is_set():
             id = f"{go.map_id}[{index}]"
             bind_contextvars(job=job.name, workflow_id=id, attempt=number)
-            context = JobContext(id, job.name, number, shared=self._resources.shared)
+            context = JobContext(id, job.name, number, shared=self._capacity.shared)
             attempt = Attempt(
                 job.name, self._policy, number, workflow_id=id, describe=describe_with_converter
             )
-            executor = JobExecutor(self._resources, work, context)
+            attempt.is_stopping, self._attempts[index] = self._leaving.is_set, attempt
+            executor = JobExecutor(self._capacity, work, context)
             outcome = await executor.run(attempt, [partial(self._begin_item, index, context)])
             if isinstance(outcome, Succeeded | Failed):
                 self._end_item(index, outcome)
                 return
             if isinstance(outcome, Retry):
                 number += 1
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._leaving.wait(), delay_of(outcome))
             elif outcome.kind == "DatabaseOutage":
                 self._leaving.set()
+            elif index not in self._not_begun:  # waiting does not count towards `max_elapsed`
+                self._began.pop(index, None)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), delay_of(outcome))
         self._ahead.release()  # the items that have no task yet must leave too
 
     async def _begin_item(
@@ -216,6 +224,7 @@ class BatchRun:
 
     def _end_item(self, index: int, outcome: Succeeded | Failed) -> None:
         self._note_begun(index)
+        del self._attempts[index]
         took = monotonic() - self._began.pop(index, monotonic())
         if isinstance(outcome, Succeeded):
             self._unsent.results[index] = outcome.value
@@ -225,9 +234,18 @@ class BatchRun:
             self._unsent.failures[index] = Failure(shown.type, shown.message)
         job_ended(self._job.name, "succeeded" if isinstance(outcome, Succeeded) else "failed", took)
 
+    def _note_problem(self) -> None:
+        """Waiting for the worker's own capacity is how a map runs, and no problem."""
+        ours = (self._batches.places.what, CONNECTION, CPU, None)
+        waits = (
+            each.waiting_for for each in self._attempts.values() if each.waiting_for not in ours
+        )
+        self._problem = f"waiting for {what}" if (what := next(waits, None)) else ""
+
     def _should_leave(self) -> bool:
-        outages = self._resources.state.outages
+        outages = self._capacity.state.outages
         is_held_back = outages and outages.holds_back(self._job.name, self._policy)
+        self._problem = "waiting for the database" if is_held_back else self._problem
         if is_held_back or self._is_stopped or activity.is_worker_shutdown():
             self._leaving.set()
         return self._leaving.is_set()
@@ -236,13 +254,21 @@ class BatchRun:
         """Put the new outcomes in the shard's history. False if Temporal could not be reached."""
         unsent = self._unsent
         due = {*unsent.results, *unsent.failures}  # any that come meanwhile can wait for the next
-        while due - self._reported or not (self._not_begun or self._told_all_begun):
+        problem = self._problem
+        while (
+            due - self._reported
+            or not (self._not_begun or self._told_all_begun)
+            or problem != self._told_problem
+        ):
             report = Report(
-                _first_part(unsent.results), _first_part(unsent.failures), not self._not_begun
+                _first_part(unsent.results),
+                _first_part(unsent.failures),
+                not self._not_begun,
+                problem=problem,
             )
             if not await self._send(report):
                 return False
-            self._told_all_begun = report.all_begun
+            self._told_all_begun, self._told_problem = report.all_begun, problem
             for index in (*report.results, *report.failures):
                 self._reported.add(index)
                 unsent.results.pop(index, None)

@@ -16,12 +16,14 @@ from resilience._internal.sync_bridge import interrupt, maybe_await, run_blockin
 from resilience.attempts.admission import FairQueue
 from resilience.attempts.attempt import Attempt, Outcome, Proceed, Stage, Succeeded
 from resilience.attempts.load import LoadLimiter, Meter
+from resilience.attempts.resources import Use
 from resilience.errors import LockLost, LockTimeout, Permanent
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.runtime.inputs import Origin, read_input
 from resilience.policy.faults import is_cancellation
+from resilience.postgres.keys import PrivateKey
 from resilience.postgres.lease import Lease
 from resilience.postgres.link import Link
 from resilience.postgres.pool import PoolTimeout
@@ -40,7 +42,7 @@ MAX_LOCK_WAIT = 20.0
 LOCK, CONNECTION = "its lock", "a database connection"
 
 
-class Resources:
+class Capacity:
     """The threads, connections and queues that one worker's jobs and map items share."""
 
     def __init__(self, state: WorkerState) -> None:
@@ -52,11 +54,14 @@ class Resources:
         self._connections = {locks: FairQueue(size, CONNECTION) for locks in (False, True)}
         self._keys: dict[object, FairQueue] = {}
 
-    def queues_for(self, job: Job, key: object, places: Sequence[FairQueue]) -> list[FairQueue]:
+    def queue_for_key(self, key: object) -> FairQueue:
+        if key not in self._keys:
+            self._keys[key] = FairQueue(1, LOCK, in_order=True)
+        return self._keys[key]
+
+    def queues_for(self, job: Job, places: Sequence[FairQueue]) -> list[FairQueue]:
         """In this order, so that nothing scarce is held while waiting for something else."""
         queues = [*places, self.load.limits[job.name]]
-        if job.lock:
-            queues.insert(0, self._keys.setdefault(key, FairQueue(1, LOCK, in_order=True)))
         return [*queues, self._connections[bool(job.lock)]] if job.uses_postgres else queues
 
     async def release_unused(self) -> None:
@@ -85,10 +90,10 @@ class Work:
 class JobExecutor:
     """One attempt. The body has a task or a thread of its own, so it can't swallow a timeout."""
 
-    def __init__(self, resources: Resources, work: Work, context: JobContext) -> None:
-        self._resources, self._work, self._context = resources, work, context
+    def __init__(self, capacity: Capacity, work: Work, context: JobContext) -> None:
+        self._capacity, self._work, self._context = capacity, work, context
         self._job = work.job
-        self._admission = resources.state.admission
+        self._admission = capacity.state.admission
         self._meter = Meter(work.job.name)
         self._arguments: list[object] = [context.parameters]
         self._value: object = None
@@ -105,23 +110,37 @@ class JobExecutor:
 
     async def run(self, attempt: Attempt, once_admitted: Sequence[Stage] = ()) -> Outcome:
         """A success holds the result as JSON."""
-        stages: list[Stage] = [self._read_input, self._admit, *once_admitted, self._enforce_timeout]
-        stages += self._resources.state.django_stages(is_async=self._job.is_async)
+        self._using = self._capacity.state.using(
+            attempt, self._uses, has_db=self._job.uses_postgres
+        )
+        stages: list[Stage] = [self._read_input, *([self._queue_for_key] if self._job.lock else [])]
+        stages += [self._using, self._admit, *once_admitted, self._enforce_timeout]
+        stages += self._capacity.state.django_stages(is_async=self._job.is_async)
         stages += [self._hold_lock] if self._job.lock else []
         stages += [self._commit_once] if self._job.has_transaction else []
         attempt.arguments, attempt.identity = self._arguments, self._work.origin.identity()
-        return await self._resources.state.run(attempt, stages, partial(self._call, attempt))
+        return await self._capacity.state.run(attempt, stages, partial(self._call, attempt))
 
     async def _read_input(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         job, work = self._job, self._work
         self._value = read_input(job, work.json, in_unit=work.in_unit)
         self._arguments.append(self._value)
-        self._key = job.lock and job.lock.render(self._value)
+        if lock := job.lock:
+            as_written = lock.render(self._value, str)
+            self._key = PrivateKey(lock.render(self._value), lock.text, as_written)
         return await proceed()
+
+    def _uses(self) -> list[Use]:
+        templates = self._job.config.templates(self._job.input_parameter)
+        return [(name, key.render(self._value) if key else "") for name, key in templates]
+
+    async def _queue_for_key(self, attempt: Attempt, proceed: Proceed) -> Outcome:
+        work, queue = self._work, self._capacity.queue_for_key(self._key)
+        return await self._admission.through([queue], work.group, work.since, attempt, proceed)
 
     async def _admit(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         work = self._work
-        queues = self._resources.queues_for(work.job, self._key, work.places)
+        queues = self._capacity.queues_for(work.job, work.places)
         try:
             return await self._admission.through(queues, work.group, work.since, attempt, proceed)
         except (LockTimeout, PoolTimeout) as error:
@@ -132,14 +151,14 @@ class JobExecutor:
 
     async def _enforce_timeout(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         """For a sync job, the stages after this one run in its thread, and never suspend."""
-        loop, resources, timeout = asyncio.get_running_loop(), self._resources, self._job.timeout
+        loop, capacity, timeout = asyncio.get_running_loop(), self._capacity, self._job.timeout
         rest: Any = proceed()
         running: asyncio.Future[Outcome] = (
             loop.create_task(rest)
             if self._job.is_async
-            else loop.run_in_executor(resources.threads, copy_context().run, run_blocking, rest)
+            else loop.run_in_executor(capacity.threads, copy_context().run, run_blocking, rest)
         )
-        resources.load.start(self._meter)
+        capacity.load.start(self._meter)
         try:
             while not running.done():
                 if (spent := self._time_spent()) >= timeout:
@@ -155,7 +174,7 @@ class JobExecutor:
             if not await self._stop(running):
                 raise
         finally:
-            resources.load.stop(self._meter)
+            capacity.load.stop(self._meter)
         try:
             return running.result()
         except asyncio.CancelledError:
@@ -168,12 +187,12 @@ class JobExecutor:
         if self._began is None or self._has_returned:
             return 0
         began, stalled = self._began
-        by_others = self._resources.load.stalled - stalled - self._meter.read()
+        by_others = self._capacity.load.stalled - stalled - self._meter.read()
         credit = min(max(by_others, 0), 0.2 * self._job.timeout + 20) if self._job.is_async else 0
         return monotonic() - began - credit
 
     async def _hold_lock(self, attempt: Attempt, proceed: Proceed) -> Outcome:
-        job, store = self._job, self._resources.state.store
+        job, store = self._job, self._capacity.state.store
         attempt.waiting_for = LOCK
         wait = min(self._admission.time_to_wait(attempt), MAX_LOCK_WAIT)
         if job.transaction and not await store.can_lease(job.transaction, is_async=job.is_async):
@@ -195,12 +214,13 @@ class JobExecutor:
         job, keys = self._job, self._work.origin.receipt_keys()
         assert job.transaction
         once = Once(keys, job.transaction, work, self._encode, job.is_async, self._lock)
-        return Succeeded(await self._resources.state.store.commit_once(once))
+        return Succeeded(await self._capacity.state.store.commit_once(once))
 
     async def _call(self, attempt: Attempt) -> Outcome:
         job, context = self._job, self._context
+        await self._using.renew_turns(is_async=job.is_async)
         self._admission.stop_waiting(attempt)
-        self._began = monotonic(), self._resources.load.stalled
+        self._began = monotonic(), self._capacity.load.stalled
         try:
             result = await self._call_function()
         except GeneratorExit:

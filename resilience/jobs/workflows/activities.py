@@ -21,7 +21,9 @@ LAST_RECONNECT_TIME = 30.0
 """The same, if its loss would fail the job. It may only have been too busy to begin the activity."""
 # Temporal repeats only the attempts that were deferred. The rest come here to be counted.
 DEFERRALS_ONLY = RetryPolicy(
-    non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"]
+    backoff_coefficient=1,
+    maximum_interval=timedelta(days=3650),
+    non_retryable_error_types=["TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose"],
 )
 
 

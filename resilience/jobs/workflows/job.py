@@ -107,6 +107,8 @@ class JobRun:
             return await self._run_unit(plan.steps)
         if not plan.steps:  # the first attempt saw a cancellation, which is on its way here
             await workflow.wait_condition(lambda: False)
+        if plan.wait:
+            await workflow.sleep(plan.wait)
         if plan.retry_in is not None:
             await self._back_off(
                 plan.steps[0], plan.retry_in, plan.error or Failure("an error", "")

@@ -1,6 +1,7 @@
 """A map's two workflows."""
 
 import asyncio
+import json
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
@@ -76,7 +77,13 @@ class MapWorkflow:
                     woken=not state.cancelled,
                 )
             progress = MapProgress(self.manifest.total, state.succeeded, state.failed)
-            workflow.upsert_memo({messages.PROGRESS_MEMO: messages.pack(progress)})
+            problem = max((shard.problem for shard in state.active.values()), default="")
+            workflow.upsert_memo(
+                {
+                    messages.PROGRESS_MEMO: messages.pack(progress),
+                    messages.PROBLEM_MEMO: messages.raw(json.dumps(problem)),
+                }
+            )
             if state.woken == shards and not state.active:
                 return self._end(progress)
             if workflow.cancellation_reason() is not None and not state.cancelled:
@@ -157,7 +164,7 @@ class ShardWorkflow:
     def __init__(self) -> None:
         self.go: StartShard | None = None
         self.succeeded: dict[int, bool] = {}
-        self.all_begun = False
+        self.all_begun, self.problem = False, ""
         self.alone: int | None = None
         self.activities = Activities()
 
@@ -224,13 +231,14 @@ class ShardWorkflow:
             | self.succeeded
         )
         self.all_begun |= report.all_begun
+        self.problem = report.problem
         self.alone = self.alone if report.alone is None else report.alone
 
     async def _send_progress(self, *, ended: bool) -> None:
         assert self.go
         good = sum(self.succeeded.values())
         shard = ShardProgress(
-            self.go.number, good, len(self.succeeded) - good, self.all_begun, ended
+            self.go.number, good, len(self.succeeded) - good, self.all_begun, ended, self.problem
         )
         with suppress(FailureError):  # it was terminated
             await workflow.get_external_workflow_handle(self.go.map_id).signal(

@@ -3,7 +3,7 @@
 from resilience.policy.faults.http import retry_after
 from resilience.policy.faults.postgres import is_database_error, sqlstate
 from resilience.policy.faults.reading import causes
-from resilience.policy.faults.verdict import is_cancellation, is_transient
+from resilience.policy.faults.verdict import is_cancellation, is_transient, service_fault
 
 __all__ = [
     "causes",
@@ -11,5 +11,6 @@ __all__ = [
     "is_database_error",
     "is_transient",
     "retry_after",
+    "service_fault",
     "sqlstate",
 ]

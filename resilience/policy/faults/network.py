@@ -4,7 +4,15 @@ import errno
 import re
 import socket
 
-from resilience.policy.faults.reading import attribute, is_a, look_up, message
+from resilience.policy.faults.reading import (
+    attribute,
+    is_a,
+    is_a_librarys,
+    is_about_a_connection,
+    look_up,
+    message,
+    wrapped,
+)
 
 # A name that is unknown counts too: a container's name vanishes while it restarts.
 _TRANSIENT_LOOKUPS = {
@@ -95,7 +103,15 @@ def classify(error: BaseException) -> bool | None:
 
 def classify_wrapper(error: BaseException) -> bool | None:
     """The verdict on a wrapper whose contents can't tell."""
-    return look_up(error, _PRESUMPTIONS)
+    if (verdict := look_up(error, _PRESUMPTIONS)) is not None or not is_about_a_connection(error):
+        return verdict
+    # One that holds an error which is no socket's, such as a bad URL, is not about the network.
+    return True if is_a_librarys(error) and not any(map(_is_a_mistake, wrapped(error))) else None
+
+
+def _is_a_mistake(error: BaseException) -> bool:
+    is_about_io = isinstance(error, OSError | EOFError) and not isinstance(error, ValueError)
+    return not (is_about_io or is_about_a_connection(error))
 
 
 def _errnos(error: OSError) -> set[int | None]:

@@ -1,4 +1,4 @@
-"""Errors of psycopg 3 and 2, psycopg-pool, asyncpg and SQLAlchemy."""
+"""Errors of psycopg 3 and 2, psycopg-pool, asyncpg and SQLAlchemy, and any driver's SQLSTATE."""
 
 import re
 from traceback import walk_tb
@@ -10,12 +10,13 @@ from resilience.policy.faults.reading import (
     causes,
     is_a,
     is_from,
+    kinds,
     look_up,
     message,
     slot,
 )
 
-_CLIENTS = {"psycopg", "psycopg2", "psycopg_pool", "asyncpg", "sqlalchemy"}
+_CLIENTS = {"psycopg", "psycopg2", "psycopg_pool", "asyncpg", "pg8000", "sqlalchemy"}
 
 _SQLSTATE = re.compile(r"[0-9A-Z]{5}")
 _TRANSIENT_SQLSTATES = (
@@ -34,7 +35,11 @@ _TRANSIENT_SQLSTATES = (
     "57P02",  # crash_shutdown
     "57P03",  # cannot_connect_now
     "57P05",  # idle_session_timeout
+    "HYT",  # ODBC's timeouts
 )
+
+# Too many connections, a lock's timeout, a deadlock, and a connection refused or lost.
+_MYSQL = {1040, 1205, 1213, 2002, 2003, 2006, 2013}
 
 _VERDICTS = {
     "asyncpg.ClientConfigurationError": False,
@@ -65,6 +70,9 @@ def is_database_error(error: BaseException) -> bool:
 
 
 def classify(error: BaseException) -> bool | None:
+    number = attribute(error, "errno") or _first_argument(error)
+    if type(number) is int and number in _MYSQL and _first_argument(error) is not None:
+        return True
     if state := _own_sqlstate(error):
         return state.startswith(_TRANSIENT_SQLSTATES) or (state == "0A000" and _is_stale(error))
     if (verdict := look_up(error, _VERDICTS)) is not None:
@@ -96,11 +104,19 @@ def _classify_by_text(error: BaseException) -> bool | None:
 
 
 def _own_sqlstate(error: BaseException) -> str | None:
-    for name in ("sqlstate", "pgcode"):
-        state = attribute(error, name)
+    states = [attribute(error, name) for name in ("sqlstate", "pgcode", "sql_state")]
+    if (first := _first_argument(error)) is not None:  # pg8000's fields, or ODBC's state
+        states.append(first.get("C") if type(first) is dict else first)
+    for state in states:
         if type(state) is str and _SQLSTATE.fullmatch(state):
             return state
     return None
+
+
+def _first_argument(error: BaseException) -> object:
+    """Of a DB-API driver's error."""
+    is_a_drivers = any(kind.endswith(".DatabaseError") for kind in kinds(error))
+    return next(iter(slot(error, "args")), None) if is_a_drivers else None
 
 
 def _is_asyncpg_os_error(error: BaseException) -> bool:

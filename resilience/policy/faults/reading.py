@@ -4,6 +4,8 @@ A class goes by its top-level package and its name, as in "redis.ConnectionError
 move classes between their private modules.
 """
 
+import re
+import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,13 +55,43 @@ def message(error: BaseException) -> str:
         return ""
 
 
+_CONNECTION = re.compile(
+    "Connect|Disconnect|Reconnect|Time[dO]?[oO]ut|Network|Transport|Socket|Unreachable"
+    "|^Service(Request|Response)Error|^HTTPClientError|^ResponseStreaming|^RemoteProtocol"
+)
+_REFUSED = re.compile("Auth|Access|Cert|SSL|TLS|Config|Invalid|Lock|Unsupported|NotFound")
 _WRAPPING_PACKAGES = {"aiohttp", "httpcore", "requests", "sqlalchemy", "urllib", "urllib3"}
+
+
+def is_about_a_connection(error: BaseException) -> bool:
+    """Whether its class is named as libraries name their wrappers of a socket's errors."""
+    for kind in kinds(error):
+        package, _, name = kind.partition(".")
+        if package in sys.stdlib_module_names or _REFUSED.search(name):
+            return False
+        if _CONNECTION.search(name):
+            return True
+    return False
+
+
+def is_a_librarys(error: BaseException) -> bool:
+    """Whether its class comes from an installed package, and not from the application's own code."""
+    file = attribute(sys.modules.get(str(attribute(type(error), "__module__"))), "__file__")
+    return "-packages" in str(file)
+
+
+def _wraps_its_context(error: BaseException) -> bool:
+    """Whether the package that defines it has caught the error before it."""
+    caught = slot(error, "__context__")
+    traceback = caught and slot(caught, "__traceback__")
+    module = str(traceback.tb_frame.f_globals.get("__name__")) if traceback else ""
+    return is_from(error, {module.partition(".")[0]})
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The error, then everything that it wraps, depth first and each once.
 
-    `__context__` is left out: a bug in an `except` block has a transient context too.
+    `__context__` counts only in a library's wrapper: a bug in an `except` block has one too.
     """
     return walk(error, lambda outer: [*members(outer), *wrapped(outer)])
 
@@ -90,4 +122,13 @@ def wrapped(error: BaseException) -> Sequence[BaseException]:
     if is_from(error, _WRAPPING_PACKAGES):
         fields = slot(error, "__dict__")
         held += [fields.get("reason"), fields.get("orig"), *slot(error, "args")]
+    elif is_about_a_connection(error):
+        fields = slot(error, "__dict__")
+        extra = fields.get("kwargs")
+        held += [
+            *slot(error, "args"),
+            *fields.values(),
+            *(extra.values() if type(extra) is dict else ()),
+        ]
+        held += [slot(error, "__context__")] if _wraps_its_context(error) else []
     return [inner for inner in held if issubclass(type(inner), BaseException)]

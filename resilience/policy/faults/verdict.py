@@ -5,10 +5,19 @@ Each rule answers True for transient, False for permanent, and None for "can't t
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
-from resilience.errors import Permanent, Transient
-from resilience.policy.faults import http, network, postgres, temporal
-from resilience.policy.faults.reading import is_a, members, walk, wrapped
+from resilience.errors import LockLost, LockTimeout, Permanent, RetryLater, Transient
+from resilience.policy.faults import http, network, postgres, protocols
+from resilience.policy.faults.reading import causes, is_a, kinds, members, walk, wrapped
+
+_RULES = (
+    postgres.classify,
+    protocols.classify_temporal,
+    protocols.classify_reply,
+    http.classify,
+    network.classify,
+)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -36,6 +45,35 @@ def is_transient(error: BaseException) -> bool:
     return verdicts[id(error)] is True
 
 
+def service_fault(error: BaseException) -> Literal["throttled", "unavailable", "answered"] | None:
+    """What an error says about the service that was called, by the outermost cause that tells."""
+    for cause in causes(error):
+        with suppress(Exception):
+            if isinstance(cause, RetryLater):
+                return "throttled"
+            if isinstance(cause, LockLost | LockTimeout) or is_a(cause, "resilience.PoolTimeout"):
+                return None
+            if state := postgres.sqlstate(cause):
+                return "unavailable" if state.startswith(("08", "57P", "HYT")) else None
+            if any(".SMTP" in kind for kind in kinds(cause)) and protocols.reply_codes(cause):
+                return "unavailable" if {421, -1} & {*protocols.reply_codes(cause)} else "answered"
+            if answer := http.answer_in(cause):
+                if answer == "permanent" and http.classify(cause) is None:
+                    continue
+                return (
+                    None
+                    if answer == "transient"
+                    else "answered"
+                    if answer == "permanent"
+                    else answer
+                )
+            # What is left of the transient errors is about a connection, or is a timeout.
+            tells = _classify(cause) or network.classify_wrapper(cause)
+            if tells and not isinstance(cause, Transient) and is_transient(cause):
+                return "unavailable"
+    return None
+
+
 def is_cancellation(error: BaseException) -> bool:
     """Whether the error asks the work to stop, or is a group that holds such an error.
 
@@ -56,7 +94,7 @@ def _classify(error: BaseException) -> bool | None:
         return False
     if issubclass(type(error), Transient):
         return True
-    for rule in (postgres.classify, http.classify, temporal.classify, network.classify):
+    for rule in _RULES:
         # An attribute can hold anything, and raising here would hide the job's own error.
         with suppress(Exception):
             if (verdict := rule(error)) is not None:

@@ -19,6 +19,7 @@ from django.db import close_old_connections, connections, reset_queries, transac
 from resilience._internal.contexts import async_context_manager
 from resilience._internal.nesting import Statements
 from resilience._internal.sync_bridge import FairSemaphore, run_blocking
+from resilience.attempts.identity import on_waiting_for_a_job
 from resilience.errors import Permanent
 from resilience.postgres import schema
 from resilience.postgres.adapters.drivers import DriverLink, link_to
@@ -34,11 +35,16 @@ class _Scope:
     budget: "Budget"
     timeout: float = inf
     pid: int = field(default_factory=os.getpid)
-    has_place: bool = False
+    needs_place: bool = True
+    place: list[FairSemaphore] = field(default_factory=list)
     is_over: bool = False
     opened: dict[Any, tuple[int, float]] = field(default_factory=dict)
     """By Django's wrapper: the thread that it belongs to, and when its connection was made."""
     mutex: threading.Lock = field(default_factory=threading.Lock)
+
+    def release_place(self) -> None:
+        with suppress(IndexError):  # it has none, or another thread has just released it
+            self.place.pop().release()
 
 
 _scope: ContextVar[_Scope | None] = ContextVar("django_scope", default=None)
@@ -64,6 +70,7 @@ class Budget:
         """What a request's start and end do. An async attempt's ORM calls get a thread of its own."""
         _watch_connecting()
         token = _scope.set(scope := _Scope(self))
+        waiting = on_waiting_for_a_job.set(scope.release_place)
         try:
             async with AsyncExitStack() as stack:
                 if is_async:
@@ -79,19 +86,20 @@ class Budget:
                         await sync_to_async(self._finish)(scope)
         finally:
             scope.is_over = True
-            if scope.has_place:
-                self._places.release()
+            scope.release_place()
+            on_waiting_for_a_job.reset(waiting)
             _scope.reset(token)
 
     def connect(self, scope: _Scope, wrapper: Any, connect: Callable[[], Any]) -> Any:
         with scope.mutex:
-            if not scope.has_place:
+            if scope.needs_place:
                 if not run_blocking(self._places.acquire(scope.timeout, is_async=False)):
                     raise PoolTimeout("all of Django's connections were in use")
+                scope.needs_place = False
+                scope.place.append(self._places)
                 if scope.is_over:  # an async attempt was cancelled while its thread waited
-                    self._places.release()
+                    scope.release_place()
                     raise PoolTimeout("the attempt has ended")
-                scope.has_place = True
         connection, made_at = self._reuse(wrapper.alias) or (connect(), monotonic())
         scope.opened[wrapper] = threading.get_ident(), made_at
         # Django sets a connection up again at each use, unless it has a pool.
@@ -250,14 +258,31 @@ def call_atomically(
         return function(*args, **kwargs)
 
 
-async def prepare_test_database(wrapper: Any) -> bool:
+async def prepare_test_database(wrapper: Any, *, emptied: bool = False) -> bool:
     """Under Django's test runner or pytest-django, no worker and no `[postgres] url` knows of it."""
     # This is how Django's own code tells that a test runner has set it up.
-    if not hasattr(sys.modules.get("django.core.mail"), "outbox"):
+    if not hasattr(sys.modules.get("django.core.mail"), "outbox") or wrapper.vendor != "postgresql":
         return False
     own = wrapper.copy()  # the test's transaction would take the schema with it
     try:
-        await schema.migrate(_connect(own))
+        await schema.migrate(link := _connect(own))
+        if emptied:
+            await link.run("DELETE FROM resilience.jobs; DELETE FROM resilience.receipts")
     finally:
         own.close()
     return True
+
+
+@cache
+def watch_test_databases() -> None:
+    """Django sends this signal when it has made a test database, and when it has flushed one."""
+    from django.db.models.signals import post_migrate
+
+    def prepare(app_config: Any, using: str, **_: object) -> None:
+        wrapper, apps = connections[using], app_config.apps.get_app_configs()
+        name, test = wrapper.settings_dict["NAME"], wrapper.settings_dict["TEST"]
+        is_for_tests = str(name).startswith(test["NAME"] or "test_")
+        if is_for_tests and app_config is next(app for app in apps if app.models_module):
+            run_blocking(prepare_test_database(wrapper, emptied=True))
+
+    post_migrate.connect(prepare, weak=False)

@@ -41,7 +41,7 @@ class _StandIn:
         self.phase = "before"  # then "lent", "flushed" and "over"
         self.running = 0
         self.statements = Statements(lambda: self.phase == "lent")
-        self._committed = 0
+        self._committed, self._is_invalid = 0, False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pooled, name)
@@ -71,8 +71,13 @@ class _StandIn:
     _close_special = close
 
     def invalidate(self, *_: object, **__: object) -> None:
-        if self.phase != "over":
-            self._link.cut()
+        """As when the work cancels a statement. Its own transaction is lost, but ours need not be."""
+        self._is_invalid = True
+
+    def recover(self) -> None:
+        if self._is_invalid:
+            self._is_invalid = False
+            self.rollback()
 
     def _run(self, sql: str, before_the_loan: Callable[[], None]) -> None:
         if self.phase == "before":
@@ -191,10 +196,15 @@ async def _lend(
 
     def flush() -> None:
         """The ORM's last commit, with its events. The real one follows, so this sends nothing."""
+        stand_in.recover()
         stand_in.commit = lambda: None  # type: ignore[method-assign]
         if session and session.in_transaction():
             session.expire_on_commit = False  # the result may be read from its objects
-            session.commit()
+            try:
+                session.commit()
+            except exc.InvalidRequestError as error:
+                if str(error) != "This transaction is inactive":  # its connection has committed
+                    raise
         connection.commit()
 
     try:
@@ -219,9 +229,20 @@ def _bind_for(get_bind: Callable[..., Any], ours: Connection, *args: Any, **kwar
     return ours if isinstance(bind, Engine) and bind.pool is ours.engine.pool else bind
 
 
-def _connection_on(source: Source, stand_in: Any) -> Connection:
-    """One that never reconnects, since that would be outside our transaction."""
-    return Connection(source.engine, stand_in, _allow_revalidate=False)
+class _Connection(Connection):
+    """One that never opens another connection, since that would be outside our transaction."""
+
+    def __init__(self, engine: Engine, stand_in: Any) -> None:
+        super().__init__(engine, stand_in)
+        self._stand_in = stand_in
+
+    def _revalidate_connection(self) -> Any:
+        if not self.invalidated or self.get_transaction() is not None:
+            return super()._revalidate_connection()  # which raises
+        self._stand_in.check()
+        self._stand_in.recover()
+        self._dbapi_connection = self._stand_in
+        return self._stand_in
 
 
 class _OurConnection:
@@ -268,10 +289,10 @@ async def _lend_ours(session: PooledConnection, kind: Any) -> AsyncGenerator[Any
     async with psycopg.lend(session, counts=False) as lent:
         stand_in = _StandIn(_OurConnection(source, lent), session, is_async=session.is_async)
         if not source.knows_server:
-            look = _connection_on(source, stand_in)
+            look = _Connection(source.engine, stand_in)
             await source.call(partial(source.engine.dialect.initialize, look))
             source.knows_server = True
-        async with _lend(source, kind, _connection_on(source, stand_in), stand_in) as db:
+        async with _lend(source, kind, _Connection(source.engine, stand_in), stand_in) as db:
             yield db
 
 
@@ -305,7 +326,7 @@ class _CheckOut:
         self.stand_in = _StandIn(self.pooled, self.link, is_async=source.is_async)
         self._dbapi = dbapi = self.pooled.dbapi_connection
         try:
-            self.connection = _connection_on(source, self.stand_in)
+            self.connection = _Connection(source.engine, self.stand_in)
             self.connection.rollback()  # its events may have run statements, or set the level
             # psycopg 3 sees for itself that a transaction is open.
             mode = "isolation_level" if isinstance(self.link, AsyncpgLink) else "autocommit"

@@ -1,7 +1,7 @@
-"""Lock keys made from a job's input, such as `"customer:{customer_id}"`."""
+"""Keys made from the work's input, such as `"customer:{customer_id}"`, for `exclusive` and `uses`."""
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
@@ -12,7 +12,6 @@ from resilience._internal.codec.identity import canonical, in_utc, number
 from resilience._internal.codec.records import fields_of, is_record
 from resilience.errors import InvalidInput
 from resilience.policy.values import suggest
-from resilience.postgres.keys import PrivateKey
 
 _FIELD = re.compile(r"\{(\w+(?:\.\w+)*)\}")
 _MISSING = object()
@@ -21,12 +20,17 @@ _MISSING = object()
 class KeyTemplate:
     """A field is a dotted path into the input. The input parameter's name stands for all of it."""
 
-    def __init__(self, text: str, parameter: str | None) -> None:
-        self.text, self._parameter = text, parameter
+    def __init__(self, text: str, parameter: str | None, option: str = "exclusive") -> None:
+        self.text, self._parameter, self._option = text, parameter, option
         if not text.strip() or {"{", "}"} & set(_FIELD.sub("", text)):
-            raise ValueError(f'exclusive={text!r} should look like "customer:{{customer_id}}"')
+            raise ValueError(f'{option}={text!r} should look like "customer:{{customer_id}}"')
         if parameter is None and _FIELD.search(text):
-            raise ValueError(f"exclusive={text!r} names a field, but the job takes no input")
+            raise ValueError(f"{option}={text!r} names a field, but the work takes no input")
+
+    @property
+    def roots(self) -> list[str]:
+        """The first name of each field."""
+        return [path.partition(".")[0] for path in _FIELD.findall(self.text)]
 
     def check(self, annotation: Any) -> None:
         """Refuse a field that the input's type can't have."""
@@ -39,16 +43,14 @@ class KeyTemplate:
                 if not (is_whole or name in parts):
                     known = [*parts, *([self._parameter or ""] * (index == 0))]
                     raise ValueError(
-                        f"exclusive names no field of the input; {suggest(name, known)}"
+                        f"{self._option} names no field of the input; {suggest(name, known)}"
                     )
                 kind = parts.get(name, kind) if not is_whole or is_record(kind) else kind
 
-    def render(self, value: object) -> PrivateKey:
-        """The key for an input. Equal values give one key."""
-        parts = {path: self._look_up(path, value) for path in _FIELD.findall(self.text)}
-        text = _FIELD.sub(lambda found: _format(parts[found[1]]), self.text)
-        return PrivateKey(
-            text, self.text, _FIELD.sub(lambda found: str(parts[found[1]]), self.text)
+    def render(self, value: object, spell: Callable[[object], str] | None = None) -> str:
+        """The key for an input. Equal values give one key, unless they are to be spelled otherwise."""
+        return _FIELD.sub(
+            lambda found: (spell or _format)(self._look_up(found[1], value)), self.text
         )
 
     def _look_up(self, path: str, value: Any) -> Any:
@@ -65,7 +67,7 @@ class KeyTemplate:
             if part is not _MISSING and not isroutine(part):
                 value = part
             elif not is_whole:
-                raise InvalidInput(f"the input has no {path}, which exclusive needs")
+                raise InvalidInput(f"the input has no {path}, which {self._option} needs")
         return value
 
 
@@ -111,3 +113,29 @@ def _format(value: object) -> str:
     is_composite = isinstance(value, Mapping | Set | list | tuple) or is_record(type(value))
     has_no_text = type(value).__str__ is object.__str__ and type(value).__repr__ is object.__repr__
     return canonical(value) if is_composite or has_no_text else str(value)
+
+
+class NamedArguments(dict[str, Any]):
+    """A call's arguments as one input. A name that is no parameter's is a field of an argument."""
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name in self:
+            return self[name]
+        for value in self.values():
+            part = (
+                value.get(name, default)
+                if isinstance(value, Mapping)
+                else getattr(value, name, default)
+            )
+            if part is not default and not isroutine(part):
+                return part
+        return default
+
+
+def check_for_parameters(template: KeyTemplate, annotations: Mapping[str, Any]) -> None:
+    """Refuse a field that no parameter, and no field of one, can fill."""
+    parts = [_parts_of(annotation) for annotation in annotations.values()]
+    known = [*annotations, *(name for each in parts for name in each or ())]
+    for root in template.roots:
+        if root not in known and None not in parts:
+            raise ValueError(f"uses names no parameter or field of one; {suggest(root, known)}")

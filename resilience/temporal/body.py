@@ -1,4 +1,4 @@
-"""What a `@resilient` function needs when it is the running activity: its `db`, or `atomic`."""
+"""What a `@resilient` function asks for through its parameters: a `db`, and the keys of resources."""
 
 import inspect
 from collections.abc import Callable
@@ -8,12 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from resilience._internal.codec import resolve
-from resilience.errors import SetupError
+from resilience.attempts.config import RetryConfig
+from resilience.attempts.resources import Use
+from resilience.attempts.templates import NamedArguments, check_for_parameters
+from resilience.errors import SettingsError, SetupError
 from resilience.postgres import adapters
 from resilience.postgres.adapters import Transaction
 
 
-class ActivityBody:
+class Body:
     """The user's function, and the transaction that it asks for."""
 
     def __init__(
@@ -58,12 +61,45 @@ class ActivityBody:
         is_named = parameter.kind is parameter.KEYWORD_ONLY
         return None if is_named else list(self.signature.parameters).index("db")
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], db: object) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        db: object,
+    ) -> Any:
+        """Call `function` with an activity's arguments, and `db` in its place among them."""
         if not self.takes:
-            return self.function(*args, **kwargs)
+            return function(*args, **kwargs)
         if (at := self.position) is None or at > len(args):
-            return self.function(*args, **kwargs, db=db)
-        return self.function(*args[:at], db, *args[at:], **kwargs)
+            return function(*args, **kwargs, db=db)
+        return function(*args[:at], db, *args[at:], **kwargs)
+
+    def check_uses(self, config: RetryConfig) -> None:
+        annotations = dict.fromkeys(self.signature.parameters, Any)
+        for name, parameter in self.signature.parameters.items():
+            with suppress(NameError, TypeError, AttributeError):
+                annotations[name] = resolve(parameter.annotation, self.function)
+        try:
+            for _, template in config.templates("*"):
+                if template:
+                    check_for_parameters(template, annotations)
+        except SettingsError:
+            raise
+        except ValueError as error:
+            raise config.refusal(error) from None
+
+    def uses(
+        self, config: RetryConfig, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_db: bool
+    ) -> list[Use]:
+        """The resources of one call. With no `has_db`, its arguments leave `db` out."""
+        templates, values = config.templates("*"), NamedArguments()
+        if any(template for _, template in templates):
+            bind = self.signature.bind
+            bound = bind(*args, **kwargs) if has_db else self.call(bind, args, kwargs, None)
+            bound.apply_defaults()
+            values.update(bound.arguments)
+        return [(name, template.render(values) if template else "") for name, template in templates]
 
     def refusal(self, problem: object) -> SetupError:
         name = getattr(self.function, "__qualname__", type(self.function).__name__)
