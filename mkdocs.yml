@@ -17,6 +17,7 @@ nav:
       - idempotency.md
       - locks.md
       - outages.md
+      - resources.md
       - jobs.md
       - map.md
       - bookmarks.md

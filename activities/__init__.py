@@ -1,1 +1,1 @@
-"""The billing application's work: everything that touches the database."""
+"""The billing application's work: everything that touches the database or the payment provider."""

@@ -121,7 +121,7 @@ async def tenants(contender, milliseconds, count=2000):
 async def attempts(jobs, handle):
     """Temporal's attempts at a quick job: its local activity, and those of each other activity."""
     await handle.result()
-    history = await jobs.temporal_client.get_workflow_handle(handle.id).fetch_history()
+    history = await (await jobs.temporal_client()).get_workflow_handle(handle.id).fetch_history()
     return 1 + sum(event.activity_task_started_event_attributes.attempt for event in history.events)
 
 

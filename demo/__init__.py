@@ -1,1 +1,1 @@
-"""`make demo`: the billing application, with PostgreSQL breaking under it."""
+"""`make demo`: the billing application, with PostgreSQL and its payment provider breaking under it."""

@@ -1,4 +1,4 @@
-"""Runs and resumes orders through real faults, checks the books, then drills a job."""
+"""Runs and resumes orders through real faults, checks the books, charges more, and drills a job."""
 
 import asyncio
 import sys
@@ -9,6 +9,8 @@ import psycopg
 from activities.orders import FEE_CENTS, Order
 from demo.drill import drill_charge
 from demo.narration import say, timeline, until
+from demo.payments import charge_through_an_outage
+from demo.provider import Provider, running_provider
 from resilience.drill import Harness
 from workflows.order import Approval, OrderWorkflow
 
@@ -17,7 +19,7 @@ CUSTOMERS = range(1, 4)
 ORDERS = [Order(id=n, customer_id=CUSTOMERS[n % 3], cents=100 * n) for n in range(1, 7)]
 
 
-async def main() -> int:
+async def main(provider: Provider) -> int:
     async with Harness(timeline) as harness, asyncio.timeout(180):
         url, postgres, jobs, [worker] = (
             harness.url,
@@ -49,12 +51,14 @@ async def main() -> int:
 
         outcomes = await asyncio.gather(*(h.result() for h in handles), return_exceptions=True)
         problems = [f"an order ended as {o!r}" for o in outcomes if o != "settled"] + audit(url)
+        if not problems:
+            say(
+                f"All {len(ORDERS)} orders settled: one fee and one payment each, and the books balance"
+            )
+            more = [order.model_copy(update={"id": order.id + len(ORDERS)}) for order in ORDERS]
+            problems = await charge_through_an_outage(harness, provider, more)
     for problem in problems:
         timeline.add("failed", problem)
-    if not problems:
-        say(
-            f"All {len(ORDERS)} orders settled: one fee and one payment each, and the books balance"
-        )
     return bool(problems)
 
 
@@ -94,4 +98,5 @@ def audit(url: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()) or drill_charge())
+    with running_provider() as mock:
+        sys.exit(asyncio.run(main(mock)) or drill_charge())

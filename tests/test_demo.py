@@ -9,6 +9,8 @@ def test_the_demo_passes(project):
     result = project.run("-m", "demo", command=[sys.executable], timeout=170)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "retry.scheduled" in result.stdout
+    assert "breaker.opened" in result.stdout
+    assert "All 6 orders were charged, once each" in result.stdout
     assert "PASSED   charge, under 4 of the faults" in result.stdout
 
 

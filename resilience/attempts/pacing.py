@@ -57,7 +57,8 @@ class Throttle:
         self._forget_before(now - WINDOW)
         self.refused_since = None
         # By a tenth each second near the last limit, and faster once that has been well passed.
-        self._pace += 0.1 if self._pace < 1.4 * self._ceiling + 1 else 0.7
+        # A slow pace takes some successes to get there, or most of its calls would be refused.
+        self._pace += min(self._pace / 7, 1) * (0.1 if self._pace < 1.4 * self._ceiling else 0.7)
 
     def record_refusal(self, began: float, retry_after: float | None) -> bool:
         """`began` is when the call was made. Returns whether the resource had not been slowed."""

@@ -54,6 +54,7 @@ def test_workers_use_most_of_a_limit_that_nobody_has_told_them(service, rate, wo
                     refused += 1
                     throttle.record_refusal(clock.now, None)
     assert accepted > 0.85 * rate * 60
+    # Under a very low limit, the refusals of the first seconds are a large part of a minute's calls.
     assert refused < (0.15 if rate > 3 else 0.25) * (accepted + refused)
 
 
