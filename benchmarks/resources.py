@@ -14,6 +14,7 @@ import psycopg
 from benchmarks.contenders import dbos_queue, on_temporal, our_job
 from benchmarks.contenders.charging import charge, sync_tenant
 from benchmarks.provider import Provider
+from benchmarks.report import spread
 from benchmarks.running import WARM_UP, at_most
 from resilience import configure
 from resilience.testing import LocalStack
@@ -114,7 +115,7 @@ async def tenants(contender, milliseconds, count=2000):
         return (
             f"{count + 10 - len(provider.served)} not done; at most "
             f"{provider.most_in_flight['large']} at once; places {busy:.0%} busy; another tenant "
-            f"waited up to {max(waits):.2f} s; {sum(tries) / len(tries) - 1:.1f} more attempts a job"
+            f"waited {spread(waits)} s; {sum(tries) / len(tries) - 1:.1f} more attempts a job"
         )
 
 

@@ -21,14 +21,17 @@ class RetryLater(Transient):
         from resilience._internal.durations import seconds  # which is too slow for `--help`
 
         super().__init__(after)
-        self.after = seconds(after)
+        try:
+            self.after = seconds(after)
+        except ValueError as error:
+            raise ValueError(f"RetryLater's after {error}") from None
 
     def __str__(self) -> str:
         return f"asked to be tried again in {self.after:g} s"
 
 
 class ResourceUnavailable(Transient):
-    """A plain call was not made, since the circuit breaker of a resource that it `uses` is open."""
+    """A plain call was not made, since a resource that it `uses` is down, or paused for long."""
 
     def __init__(self, resource: str) -> None:
         super().__init__(resource)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -52,6 +52,14 @@ class Ticket:
     has_place: bool = False
     is_unused: bool = True
     """Whether no call inside the attempt has yet been made on its turn."""
+    outer: "Ticket | None" = None
+    """That of the attempt which this call is inside."""
+    is_borrowed: bool = False
+    """Whether it has the place of `outer`, which serves one call at a time."""
+    is_lent: bool = False
+    borrowers: Line = field(default_factory=Line)
+    holders: int = 1
+    """The attempt, and any thread or call of its own that may outlive it."""
 
 
 class Resource:
@@ -61,6 +69,8 @@ class Resource:
         self.name, self.key, self.table = name, key, table
         self.breaker = CircuitBreaker(table.outage_wait, threshold=THRESHOLD)
         self.throttle, self.line = Throttle(), Line()
+        self._inner_line = Line()
+        """For calls inside attempts that have had their turn, which must not wait behind new ones."""
         self.mutex = threading.RLock()
         self.users = 0
         """The attempts that wait for it or use it."""
@@ -84,7 +94,7 @@ class Resource:
 
     @property
     def waiting_for(self) -> str:
-        if self.breaker.is_open:
+        if self.breaker.down_since is not None:
             return f"{self.name}, which is unavailable"
         return f"its turn at {self.name}" + (
             ", which is throttled" if self.throttle.pace < inf else ""
@@ -105,26 +115,40 @@ class Resource:
         keep_waiting: Callable[[], bool],
         *,
         is_async: bool,
-        has_place: bool = False,
+        outer: Ticket | None = None,
     ) -> Ticket | None:
         """Wait for a turn, behind the work that began before `since`. None if it stopped waiting."""
-        ticket, has_turn = Ticket(self, has_place=has_place), False
-        with self.mutex:
-            waiter = self.line.join(since, is_async=is_async)
-        try:
-            while True:
-                waiter.sleep_again()
-                wait = await self._ask(ticket, is_async) if waiter is self.line.head else inf
-                if has_turn := wait <= 0:
-                    return ticket
-                if not keep_waiting():
-                    return None
-                await waiter.wait(min(wait, LOOK_EVERY))
-        finally:
+        ticket, has_turn = Ticket(self, outer=outer), False
+
+        async def wait_in(line: Line, ask: Callable[[Ticket, bool], Awaitable[float]]) -> bool:
+            wait = inf
             with self.mutex:
-                self.line.leave(waiter, had_turn=has_turn)
+                waiter = line.join(since, is_async=is_async)
+            try:
+                while True:
+                    waiter.sleep_again()
+                    wait = await ask(ticket, is_async) if waiter is line.head else inf
+                    if wait <= 0 or not keep_waiting():
+                        return wait <= 0
+                    await waiter.wait(min(wait, LOOK_EVERY))
+            finally:
+                with self.mutex:
+                    line.leave(waiter, had_turn=wait <= 0)
+
+        try:
+            if outer is None or await wait_in(outer.borrowers, self._borrow_or_take_place):
+                has_turn = await wait_in(self._inner_line if outer else self.line, self._ask)
+            return ticket if has_turn else None
+        finally:
             if not has_turn:
                 self.release(ticket)
+
+    def pass_on(self, outer: Ticket) -> Ticket | None:
+        """An attempt's turn and place, for the first call inside it."""
+        with self.mutex:
+            is_first, outer.is_unused = outer.is_unused, False
+            ticket = Ticket(self, outer.began, outer=outer)
+            return ticket if is_first and self._borrow(ticket) else None
 
     async def renew_turn(self, ticket: Ticket, *, is_async: bool) -> bool:
         """Take another turn under the rate, if this one is stale. False if none is to be had soon."""
@@ -137,13 +161,28 @@ class Resource:
             await pause(due - monotonic(), is_async=is_async)
         return is_booked
 
-    def release(self, ticket: Ticket) -> None:
-        if ticket.place:
-            self._limits.release_place(self.row, ticket.place)
+    def hold(self, ticket: Ticket) -> bool:
+        """Keep its place until one more `release`. False if it has been given up already."""
         with self.mutex:
-            self._places -= bool(ticket.place and ticket.has_place)
+            ticket.holders += ticket.holders > 0
+            return ticket.holders > 0
+
+    def release(self, ticket: Ticket) -> None:
+        with self.mutex:
             self.breaker.trials -= ticket.is_trial
-            self._wake()
+            ticket.is_trial = ticket.is_unused = False
+            self._let_go(ticket)
+
+    def _let_go(self, ticket: Ticket) -> None:
+        ticket.holders -= 1
+        if not ticket.holders:
+            if ticket.place:
+                self._limits.release_place(self.row, ticket.place)
+            self._places -= ticket.has_place
+            if ticket.outer and ticket.is_borrowed:
+                ticket.outer.is_lent = False
+                self._let_go(ticket.outer)
+        self._wake(*([ticket.outer.borrowers] if ticket.outer else []))
 
     def record_success(self) -> None:
         with self.mutex:
@@ -181,15 +220,26 @@ class Resource:
             return wait
         with self.mutex:
             if self.breaker.is_open:
+                if (wait := self.breaker.seconds_to_next_trial()) > 0:
+                    return wait
                 self.breaker.begin_trial()
                 ticket.is_trial = True
             self.throttle.take()
         ticket.began = monotonic()
         return 0
 
+    def _borrow(self, ticket: Ticket) -> bool:
+        with self.mutex:
+            if (outer := ticket.outer) and not outer.is_lent and self.hold(outer):
+                outer.is_lent = ticket.is_borrowed = True
+            return ticket.is_borrowed
+
+    async def _borrow_or_take_place(self, ticket: Ticket, is_async: bool) -> float:
+        return 0 if self._borrow(ticket) else await self._ask_for_place(ticket, is_async)
+
     async def _ask_for_place(self, ticket: Ticket, is_async: bool) -> float:
         size = self.table.concurrency
-        if size is None or ticket.has_place:
+        if size is None or ticket.has_place or ticket.is_borrowed:
             return 0
         if self._places >= size:
             return inf  # one of ours will end, and wake us
@@ -205,20 +255,23 @@ class Resource:
         """Under a high rate, one query books the turns of several waiters."""
         if not (rate := self.table.rate):
             return 0
-        while self._turns and self._turns[0] < monotonic() - STALE_AFTER:
-            self._turns.popleft()
+        with self.mutex:
+            while self._turns and self._turns[0] < monotonic() - STALE_AFTER:
+                self._turns.popleft()
         if not self._turns:
-            count = min(ceil(rate / 20), len(self.line))
+            count = min(ceil(rate / 20), len(self.line) + len(self._inner_line))
             booking = self._limits.book_turns(self.row, 1 / rate, count, BOOK_AHEAD)
             is_booked, first = await await_future(booking, is_async=is_async)
             if not is_booked:
                 return max(first - monotonic() - BOOK_AHEAD, ASK_EVERY)
-            self._turns.extend(first + number / rate for number in range(count))
-        if (wait := self._turns[0] - monotonic()) > 0:
-            return wait
-        self._turns.popleft()
+            self._turns.extend([first + number / rate for number in range(count)])
+        with self.mutex:  # the head of the other line takes turns too
+            if (wait := self._turns[0] - monotonic() if self._turns else ASK_EVERY) > 0:
+                return wait
+            self._turns.popleft()
         return 0
 
-    def _wake(self) -> None:
-        if self.line.head:
-            self.line.head.admit()
+    def _wake(self, *others: Line) -> None:
+        for line in (*others, self._inner_line, self.line):
+            if line.head:
+                line.head.admit()

@@ -3,12 +3,13 @@
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from math import inf
 from time import monotonic
 
+from resilience._internal.contexts import context_manager
 from resilience.attempts.admission import Admission
 from resilience.attempts.attempt import (
     Attempt,
@@ -37,10 +38,19 @@ BRIEF_WAIT = 0.5
 """Any attempt may wait this long in its slot."""
 MAX_DEFERRAL = 900.0
 """A guess at a turn that is further off is cut to this, or to twice the age of the work."""
+DEADLOCK_AFTER = 5.0
+"""How long a call waits for a place while it holds one that is usually taken later."""
 
 _CHARGED = "_resilience_resource"
 _held: ContextVar[dict[Use, Ticket]] = ContextVar("held")
 """The turns of the attempts around this one."""
+_inner_waits: ContextVar[dict[Use, float]] = ContextVar("inner_waits")
+"""How long the calls inside a durable attempt have waited for each resource."""
+
+
+def _order(use: Use) -> tuple[bool, Use]:
+    """Turns are taken in this order. A key's comes first, so its backlog holds nothing shared."""
+    return not use[1], use
 
 
 class TurnExpired(Exception):
@@ -58,13 +68,10 @@ class Using(ABC):
         uses, opened = self._uses(), []
         outer, token = _held.get({}), None
         try:
-            # Always in one order. A key's turn comes first, so that its backlog holds nothing shared.
-            for use in sorted({*uses, *self._also_waits_for(attempt)}, key=lambda u: (not u[1], u)):
+            for use in sorted({*uses, *self._also_waits_for(attempt)}, key=_order):
                 opened.append(resource := self._resources.open(use))
-                if (theirs := outer.get(use)) and theirs.is_unused:
-                    theirs.is_unused = False
-                    continue
-                turn = await self._enter(attempt, resource, has_place=use in outer)
+                passed_on = resource.pass_on(theirs) if (theirs := outer.get(use)) else None
+                turn = passed_on or await self._enter(attempt, resource, theirs)
                 if not isinstance(turn, Ticket):
                     return turn
                 self._tickets[use] = turn
@@ -75,10 +82,19 @@ class Using(ABC):
                 with suppress(ValueError):  # the garbage collector closed us, in some other context
                     _held.reset(token)
             for ticket in self._tickets.values():
-                ticket.is_unused = False
                 ticket.resource.release(ticket)
             for resource in opened:
                 self._resources.close(resource)
+
+    @context_manager
+    def keeping_places(self) -> Generator[None]:
+        """For a thread that may be stuck in a call after its attempt has ended."""
+        held = [ticket for ticket in self._tickets.values() if ticket.resource.hold(ticket)]
+        try:
+            yield
+        finally:
+            for ticket in held:
+                ticket.resource.release(ticket)
 
     async def renew_turns(self, *, is_async: bool) -> None:
         """For a host whose body may begin long after its turn. Raises `TurnExpired`."""
@@ -107,7 +123,7 @@ class Using(ABC):
 
     @abstractmethod
     async def _enter(
-        self, attempt: Attempt, resource: Resource, *, has_place: bool
+        self, attempt: Attempt, resource: Resource, outer: Ticket | None
     ) -> Ticket | Outcome:
         """Wait for a turn, or return what the attempt ends with instead."""
 
@@ -137,21 +153,31 @@ class PlainUse(Using):
         return outcome
 
     async def _enter(
-        self, attempt: Attempt, resource: Resource, *, has_place: bool
+        self, attempt: Attempt, resource: Resource, outer: Ticket | None
     ) -> Ticket | Outcome:
-        def is_near() -> bool:
-            is_down = resource.breaker.is_open and resource.breaker.seconds_to_next_trial() > 0
-            return not is_down and resource.pause <= attempt.policy.max_delay
+        use, since, ticket = (resource.name, resource.key), monotonic(), None
+        waits = _inner_waits.get({})
+        before = waits.get(use, 0)
+        may_deadlock = bool(resource.table.concurrency and not outer) and any(
+            _order(held) > _order(use) and each.resource.table.concurrency
+            for held, each in _held.get({}).items()
+        )
 
-        since, ticket = monotonic(), None
+        def is_near() -> bool:
+            waits[use] = max(waits.get(use, 0), before + monotonic() - since)
+            is_down = resource.breaker.is_open and resource.breaker.seconds_to_next_trial() > 0
+            is_stuck = may_deadlock and monotonic() - since > DEADLOCK_AFTER
+            return not (is_down or is_stuck) and resource.pause <= attempt.policy.max_delay
+
         if is_near() and not (resource.breaker.is_open and resource.line):
             ticket = await resource.enter(
-                time.time(), is_near, is_async=attempt.is_async, has_place=has_place
+                time.time(), is_near, is_async=attempt.is_async, outer=outer
             )
+            is_near()
         if ticket:
             events.resource_waited(resource.name, since)
             return ticket
-        vars(error := ResourceUnavailable(resource.name))[_CHARGED] = resource.name, resource.key
+        vars(error := ResourceUnavailable(resource.name))[_CHARGED] = use
         return Failed(error)
 
 
@@ -171,6 +197,7 @@ class DurableUse(Using):
         super().__init__(resources, uses)
         self._admission, self._is_our_databases = admission, is_our_databases
         self._trouble: Trouble | None = None
+        self._waits: dict[Use, float] = {}
 
     async def __call__(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         assert attempt.identity
@@ -188,7 +215,7 @@ class DurableUse(Using):
         return [self._trouble.waits_for] if self._trouble and self._trouble.waits_for else []
 
     async def _enter(
-        self, attempt: Attempt, resource: Resource, *, has_place: bool
+        self, attempt: Attempt, resource: Resource, outer: Ticket | None
     ) -> Ticket | Outcome:
         slot, began, admission = attempt.slot, monotonic(), self._admission
         # Work that has failed goes to the end, so that one bad job can't be every trial.
@@ -253,7 +280,7 @@ class DurableUse(Using):
         return _for_a_scarce_attempt(attempt, delay)
 
     async def _run(self, attempt: Attempt, proceed: Proceed, uses: Sequence[Use]) -> Outcome:
-        began = monotonic()
+        began, token = monotonic(), _inner_waits.set(self._waits)
         try:
             outcome = await proceed()
         except TurnExpired as expired:
@@ -262,6 +289,9 @@ class DurableUse(Using):
             if is_cancellation(error):
                 raise
             return await self._after_failure(attempt, error, uses, began)
+        finally:
+            with suppress(ValueError):
+                _inner_waits.reset(token)
         if isinstance(outcome, Succeeded):
             self.record(attempt, None, uses, began)
         return outcome
@@ -273,9 +303,16 @@ class DurableUse(Using):
         can_return = attempt.number < attempt.caller.max_attempts
         later = next((cause for cause in causes(error) if isinstance(cause, RetryLater)), None)
         if later and can_return and attempt.policy.retries(error):
-            self._remember(attempt)
-            return Deferred("RetryLater", str(later), later.after)
-        if uses and not (is_database_error(error) and await self._is_our_databases(error)):
+            if attempt.elapsed + later.after <= (attempt.policy.max_elapsed or inf):
+                self._remember(attempt)
+                return Deferred("RetryLater", str(later), later.after)
+            attempt.counted_as = None
+            raise error
+        if use := self._cause_of_timeout(error, monotonic() - began):
+            if can_return and use not in self._tickets:  # next time its turn comes before its body
+                self._remember(attempt).waits_for = use
+                return Deferred("Waiting", f"waiting for its turn at {use[0]}", 1)
+        elif uses and not (is_database_error(error) and await self._is_our_databases(error)):
             self.record(attempt, error, uses, began)
         use = _charged_to(error)
         if use and can_return and attempt.policy.max_attempts > 1 and attempt.policy.retries(error):
@@ -291,6 +328,11 @@ class DurableUse(Using):
             trouble.failures += 1
             trouble.first_failure = min(trouble.first_failure, began)
         raise error
+
+    def _cause_of_timeout(self, error: Exception, duration: float) -> Use | None:
+        """The resource that calls inside the attempt waited for, for a good part of its time."""
+        waited, use = max(((s, use) for use, s in self._waits.copy().items()), default=(0, None))
+        return use if type(error) is TimeoutError and waited > duration / 4 else None
 
     def _excuse(self, attempt: Attempt, error: Exception, resource: Resource) -> Deferred | None:
         """A failure is the work's own if other calls have succeeded since its last one."""

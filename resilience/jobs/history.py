@@ -161,7 +161,15 @@ async def _with_details(
             progress = codec_for(Progress).decode(details[0]) if len(details) == 1 else None
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
             problem = messages.plain(details[1]) if len(details) > 1 else problem
-        if pending.HasField("last_failure") and not pending.HasField("last_started_time"):
+        # One that has come back from a wait is taken to wait still, until its first heartbeat.
+        is_back = pending.last_failure.application_failure_info.type == "Waiting" and (
+            pending.activity_type.name == messages.STEP
+            and pending.last_heartbeat_time.ToNanoseconds()
+            <= pending.last_started_time.ToNanoseconds()
+        )
+        if pending.HasField("last_failure") and (
+            is_back or not pending.HasField("last_started_time")
+        ):
             problem = redact(pending.last_failure.message)
     if not status.step and (backoff := await _backoff_of(client, described)):
         status = replace(status, step=backoff["step"], attempt=int(backoff["attempt"]))

@@ -42,18 +42,24 @@ class Settings:
     @cached_property
     def resources(self) -> ResourcesTable:
         table = cast(ResourcesTable, self._table("resources"))
-        for name, resource in table.named.items():
-            if resource.has_limits and self.postgres.url is None:
-                key = "rate" if resource.rate else "concurrency"
-                problem = "is shared by all workers through PostgreSQL, so it needs [postgres] url"
-                raise self.refuse(("resources", name, key), problem)
+        for name in table.named:
+            if ":" in name:
+                problem = (
+                    f"names a key, but every key has the limits of [resources.{name.split(':')[0]}]"
+                )
+                raise self.refuse(("resources", name), problem)
         return table
 
     def resource(self, name: str) -> ResourceTable:
         """Its table, if it has one. A near miss is refused, since its limits would not hold."""
         tables = {fold(key): (key, table) for key, table in self.resources.named.items()}
         if fold(name) in tables:
-            return tables[fold(name)][1]
+            written, table = tables[fold(name)]
+            if table.has_limits and self.postgres.url is None:
+                problem = "is shared by all workers through PostgreSQL, so it needs [postgres] url"
+                key = "rate" if table.rate else "concurrency"
+                raise self.refuse(("resources", written, key), problem)
+            return table
         for near in get_close_matches(fold(name), tables, n=1, cutoff=0.8):
             problem = (
                 f"is nearly the name {name}, which some work uses; correct one of them or, if they "

@@ -11,7 +11,7 @@ from resilience._internal.codec import resolve
 from resilience.attempts.config import RetryConfig
 from resilience.attempts.resources import Use
 from resilience.attempts.templates import NamedArguments, check_for_parameters
-from resilience.errors import SettingsError, SetupError
+from resilience.errors import InvalidInput, SettingsError, SetupError
 from resilience.postgres import adapters
 from resilience.postgres.adapters import Transaction
 
@@ -99,7 +99,10 @@ class Body:
             bound = bind(*args, **kwargs) if has_db else self.call(bind, args, kwargs, None)
             bound.apply_defaults()
             values.update(bound.arguments)
-        return [(name, template.render(values) if template else "") for name, template in templates]
+        try:
+            return [(name, key.render(values) if key else "") for name, key in templates]
+        except InvalidInput as error:
+            raise InvalidInput(f"{config.name}: {error}") from None
 
     def refusal(self, problem: object) -> SetupError:
         name = getattr(self.function, "__qualname__", type(self.function).__name__)

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import socket
+import sys
 import threading
 from collections.abc import Awaitable, Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from time import monotonic
+from typing import Any
 
 from temporalio.worker import Worker
 
@@ -113,6 +115,10 @@ def serving(health: Health, host: str, port: int) -> Iterator[None]:
 
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         block_on_close = False
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            if not isinstance(sys.exception(), ConnectionError):  # a probe that has not waited
+                super().handle_error(request, client_address)
 
     try:
         server = Server((host, port), Handler)

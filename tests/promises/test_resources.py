@@ -1,6 +1,7 @@
 """Breakers, throttling and limits, on each host."""
 
 import asyncio
+import threading
 import time
 from time import monotonic
 
@@ -8,6 +9,7 @@ import httpx
 import pytest
 
 from resilience import (
+    JobFailed,
     ResourceUnavailable,
     RetryLater,
     SettingsError,
@@ -17,6 +19,7 @@ from resilience import (
     resilient,
 )
 from resilience._internal.sync_bridge import maybe_await, run_blocking
+from resilience.attempts import using
 from resilience.postgres.resources import current_resources
 from tests.promises.hosts import ALL, CANCELLED, DURABLE, on
 from tests.waiting import eventually
@@ -141,6 +144,8 @@ async def test_concurrency_holds_for_each_key(host):
         running.append(tenant := order["tenant"])
         most[tenant] = max(most.get(tenant, 0), running.count(tenant))
         await host.sleep(0.15)
+        while most[tenant] < 2:  # however long the next takes to start
+            await host.sleep(0.01)
         running.remove(tenant)
 
     await host.serve(body, uses="tenant:{tenant}")
@@ -212,6 +217,99 @@ async def test_a_helper_shares_the_place_of_the_work_that_calls_it(jobs, working
 
     async with working(charge):
         assert await (await jobs.run(charge)).result(30) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("places", [1, 3])
+async def test_calls_that_jobs_gather_keep_within_the_limit_and_use_it(jobs, working, places):
+    configure(resources={"payments": {"concurrency": places}})
+    running, seen = set(), []
+
+    @resilient(uses="payments")
+    async def call(id):
+        running.add(id)
+        seen.append(len(running))
+        await asyncio.sleep(0.1)
+        running.remove(id)
+
+    @job(uses="payments")
+    async def charge(n: int) -> None:
+        await asyncio.gather(*(call((n, line)) for line in range(6)))
+
+    async with working(charge):
+        handles = [await jobs.run(charge, n) for n in range(2)]
+        await asyncio.gather(*(handle.result(20) for handle in handles))
+    assert (len(seen), max(seen)) == (12, places)
+
+
+async def test_a_stuck_thread_keeps_its_place(jobs, working):
+    configure(resources={"payments": {"concurrency": 1}})
+    answered, began = threading.Event(), []
+
+    @job(uses="payments", timeout="200ms", max_retries=0)
+    def charge(n: int) -> None:
+        began.append(answered.is_set())
+        answered.wait(30)
+
+    async with working(charge):
+        with pytest.raises(JobFailed, match="timeout"):
+            await (await jobs.run(charge, 1)).result(20)
+        second = await jobs.run(charge, 2)
+        await asyncio.sleep(0.5)
+        answered.set()
+        await second.result(20)
+    assert began == [False, True]
+
+
+@on(["job", "map item"])
+async def test_a_helpers_wait_for_its_turn_times_out_no_work(host, logs):
+    configure(resources={"payments": {"rate": "1/s"}})
+    provider = Provider()
+    call = provider.call if host.is_async else lambda n: run_blocking(provider.call(n))
+    helper = resilient(uses="payments")(call)
+
+    async def body(n, _):
+        return await maybe_await(helper(n))
+
+    await host.serve(body, timeout="1s", max_retries=0)
+    assert await asyncio.gather(*[await host.start(n) for n in range(4)]) == [0, 1, 2, 3]
+
+
+async def test_jobs_that_take_two_resources_in_opposite_orders_finish(
+    jobs, working, monkeypatch, logs
+):
+    monkeypatch.setattr(using, "DEADLOCK_AFTER", 0.2)
+    configure(resources={"bank": {"concurrency": 1}, "mail": {"concurrency": 1}})
+    holders = set()
+
+    async def call(other):
+        holders.add(other)
+        await eventually(lambda: len(holders) == 2)
+        return await resilient(uses=other)(Provider().call)(7)
+
+    @job(uses="bank")
+    async def pay() -> int:
+        return await call("mail")
+
+    @job(uses="mail")
+    async def remind() -> int:
+        return await call("bank")
+
+    async with working(pay, remind):
+        handles = [await jobs.run(each) for each in (pay, remind)]
+        assert await asyncio.gather(*(handle.result(20) for handle in handles)) == [7, 7]
+    assert not logs.named("breaker.opened")
+
+
+@on(["activity", "job", "map item"])
+async def test_max_elapsed_ends_work_that_keeps_asking_for_later(host, logs):
+    await host.run(Provider(lambda: RetryLater(0.3)).call, max_elapsed="1s")
+    assert [event["reason"] for event in logs.named("retry.gave_up")] == ["max_elapsed"]
+
+
+def test_a_table_for_one_key_is_refused():
+    with pytest.raises(SettingsError, match=r"names a key.*\[resources.tenant\]"):
+        configure(resources={"tenant:acme": {"outage_wait": 1}})
+        resilient(uses="tenant:{n}")(lambda n: n)(1)
 
 
 async def test_an_outage_of_the_database_is_not_charged_to_a_resource(jobs, working, proxy, logs):
@@ -289,6 +387,7 @@ def test_an_operator_can_add_uses_to_a_function_that_has_been_called():
 def test_a_wrong_table_is_refused(table, message):
     with pytest.raises(SettingsError, match=message):
         configure(resources={"payments": table})
+        resilient(uses="payments")(lambda: None)()
 
 
 async def test_a_key_that_no_input_can_fill_stops_the_work(working):

@@ -197,7 +197,7 @@ class BatchRun:
                 number += 1
             elif outcome.kind == "DatabaseOutage":
                 self._leaving.set()
-            elif index not in self._not_begun:  # waiting does not count towards `max_elapsed`
+            elif outcome.kind != "RetryLater":  # waiting does not count towards `max_elapsed`
                 self._began.pop(index, None)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), delay_of(outcome))

@@ -222,7 +222,8 @@ class JobExecutor:
         self._admission.stop_waiting(attempt)
         self._began = monotonic(), self._capacity.load.stalled
         try:
-            result = await self._call_function()
+            with self._using.keeping_places():
+                result = await self._call_function()
         except GeneratorExit:
             raise
         except BaseException as error:
