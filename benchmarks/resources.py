@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psycopg
 
 from benchmarks.contenders import dbos_queue, on_temporal, our_job
-from benchmarks.contenders.charging import charge, sync_tenant
+from benchmarks.contenders.charging import charge, count_attempts, sync_tenant
 from benchmarks.provider import Provider
 from benchmarks.report import spread
 from benchmarks.running import WARM_UP, at_most
@@ -101,7 +101,7 @@ async def tenants(contender, milliseconds, count=2000):
         provider, jobs, waits = run.provider, run.client.jobs, []
         provider.latency = milliseconds / 1000
         orders = ({"n": str(n), "tenant": "large"} for n in range(count))
-        handles = await at_most(50, (jobs.run(sync_tenant, order) for order in orders))
+        await at_most(50, (jobs.run(sync_tenant, order) for order in orders))
         since = monotonic()
         for n in range(count, count + 10):
             asked = monotonic()
@@ -111,19 +111,12 @@ async def tenants(contender, milliseconds, count=2000):
         await provider.has_served(count + 10)
         spans = [(a, b) for name, a, b in provider.served.values() if name == "large" and a > since]
         busy = sum(b - a for a, b in spans) / 2 / (max(b for _, b in spans) - since)
-        tries = await at_most(20, (attempts(jobs, handle) for handle in handles[::10]))
+        tries = await (await jobs.run(count_attempts)).result()
         return (
             f"{count + 10 - len(provider.served)} not done; at most "
             f"{provider.most_in_flight['large']} at once; places {busy:.0%} busy; another tenant "
-            f"waited {spread(waits)} s; {sum(tries) / len(tries) - 1:.1f} more attempts a job"
+            f"waited {spread(waits)} s; {tries / (count + 21) - 1:.1f} more attempts a job"
         )
-
-
-async def attempts(jobs, handle):
-    """Temporal's attempts at a quick job: its local activity, and those of each other activity."""
-    await handle.result()
-    history = await (await jobs.temporal_client()).get_workflow_handle(handle.id).fetch_history()
-    return 1 + sum(event.activity_task_started_event_attributes.attempt for event in history.events)
 
 
 CASES = {

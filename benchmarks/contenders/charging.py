@@ -9,7 +9,7 @@ import aiohttp
 import stamina
 from temporalio import activity
 from temporalio.client import Client
-from temporalio.worker import Worker
+from temporalio.worker import Interceptor, Worker
 
 from benchmarks.contenders import SLOTS, address, on_temporal, url
 from resilience import ResiliencePlugin, job
@@ -37,9 +37,24 @@ async def sync_tenant(order: dict[str, str]) -> None:
     await call(int(order["n"]), order["tenant"])
 
 
+@job(timeout="10s")
+async def count_attempts() -> int:
+    return CountsAttempts.seen
+
+
+class CountsAttempts(Interceptor):
+    """Temporal's own count goes back to 1 when an activity is called back early."""
+
+    seen = 0
+
+    def intercept_activity(self, next):
+        CountsAttempts.seen += 1
+        return next
+
+
 async def ours():
-    client = await Client.connect(address())
-    await Worker(client, task_queue="bench", plugins=[ResiliencePlugin()]).run()
+    client, plugins = await Client.connect(address()), [ResiliencePlugin()]
+    await Worker(client, task_queue="bench", plugins=plugins, interceptors=[CountsAttempts()]).run()
 
 
 async def temporal(wrap=lambda body: body):

@@ -121,6 +121,10 @@ class Retry:
     delay: float
 
 
+Room = Callable[[], int]
+"""Says how many attempts that wait for one thing could go on now."""
+
+
 @dataclass(frozen=True)
 class Deferred:
     """The body did not run, and is to be tried again after `delay` seconds. This spends no retry."""
@@ -128,6 +132,8 @@ class Deferred:
     kind: str
     reason: str
     delay: float = 0
+    room: Room | None = None
+    """If set, the attempt may be called back sooner."""
 
 
 @dataclass(frozen=True)

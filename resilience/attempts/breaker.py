@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 
 from resilience._internal.sync_bridge import pause
-from resilience.attempts.admission import Admission, Pacer
+from resilience.attempts.admission import RECALLED_AT_ONCE, Admission, Pacer
 from resilience.attempts.attempt import Attempt, Deferred, Outcome, Proceed
 from resilience.attempts.pipeline import outcome_of
 from resilience.policy.faults import is_cancellation, is_database_error
@@ -149,7 +149,10 @@ class OutageWait:
         if delay and attempt.caller.max_attempts < inf:  # attempts are scarce, so spend them slowly
             number = attempt.number
             delay = max(delay, attempt.policy.delay(number), attempt.caller.interval(number))
-        return Deferred("DatabaseOutage", "waiting for the database", delay)
+        return Deferred("DatabaseOutage", "waiting for the database", delay, self._room)
+
+    def _room(self) -> int:
+        return 0 if self.breaker.is_open else RECALLED_AT_ONCE
 
     async def _after_failure(self, attempt: Attempt, error: Exception) -> Outcome:
         breaker, policy = self.breaker, attempt.policy

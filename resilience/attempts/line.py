@@ -24,7 +24,7 @@ class Line:
         self._deferred: list[tuple[float, float]] = []
         """When each first was due, and when it is overdue here, and so has gone to another worker."""
         self._swept_at = 0.0
-        self._turns, self._mean_wait = 0, 0.0
+        self.turns, self._mean_wait = 0, 0.0
 
     def __len__(self) -> int:
         return len(self._waiting) - len(self._left) + (self.head is not None)
@@ -42,7 +42,7 @@ class Line:
             self._left.add(waiter)
             return
         if had_turn:
-            self._mean_wait, self._turns = self._mean_with_head(), self._turns + 1
+            self._mean_wait, self.turns = self._mean_with_head(), self.turns + 1
             self._head_since = monotonic()
         self.head = None
         while self._waiting and self.head is None:
@@ -77,7 +77,7 @@ class Line:
 
     def _mean_with_head(self) -> float:
         waited = monotonic() - self._head_since
-        return self._mean_wait + (waited - self._mean_wait) / min(self._turns + 1, 50)
+        return self._mean_wait + (waited - self._mean_wait) / min(self.turns + 1, 50)
 
     def _sweep(self) -> None:
         if (now := monotonic()) - self._swept_at > 1:

@@ -12,6 +12,7 @@ from typing import Protocol, cast
 from uuid import uuid4
 
 from resilience._internal.sync_bridge import await_future, pause
+from resilience.attempts.admission import RECALLED_AT_ONCE
 from resilience.attempts.breaker import CircuitBreaker
 from resilience.attempts.line import Line
 from resilience.attempts.pacing import FORGET_AFTER, Throttle
@@ -75,7 +76,7 @@ class Resource:
         self.users = 0
         """The attempts that wait for it or use it."""
         self._limits = cast(Limits, limits)  # a table with no limit never needs them
-        self._places = 0
+        self._places = self._turns_at_recall = 0
         self._turns = deque[float]()
 
     @property
@@ -108,6 +109,16 @@ class Resource:
 
     def seconds_a_turn(self) -> float:
         return max(self.line.seconds_a_turn(), 1 / (self.table.rate or inf), 1 / self.throttle.pace)
+
+    def room(self) -> int:
+        """How many deferred attempts it wants back, to keep a line that moves from running out."""
+        with self.mutex:
+            if self.breaker.is_open or self.pause or self.line.turns == self._turns_at_recall:
+                return 0
+            in_a_second = ceil(1 / max(self.seconds_a_turn(), 1 / RECALLED_AT_ONCE))
+            if (room := max(in_a_second, 2) - len(self.line)) > 0:
+                self._turns_at_recall = self.line.turns
+            return room
 
     async def enter(
         self,

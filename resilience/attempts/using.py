@@ -247,7 +247,7 @@ class DurableUse(Using):
         delay = self._time_to_return(attempt, resource, ahead) if slot else 0
         if attempt.counts_waits:
             self._remember(attempt)
-        return Deferred("Waiting", f"waiting for {resource.waiting_for}", delay)
+        return _deferred(attempt, resource, delay)
 
     def _has_room(self, attempt: Attempt, resource: Resource, ahead: int) -> bool:
         """Whether it should wait in its slot. The second half of the room is for the oldest work."""
@@ -269,15 +269,13 @@ class DurableUse(Using):
         """Well before its turn, since the line may speed up. A later guess is a better one."""
         assert attempt.slot
         if resource.breaker.is_open:
-            return _for_a_scarce_attempt(attempt, resource.breaker.pacer.reserve())
+            return resource.breaker.pacer.reserve()
         with resource.mutex:
             turns = max(ahead + len(resource.line) - self._room(attempt) / 2, 0)
             share = 0.7 if attempt.slot.waits < 2 else 0.9
             guess = share * turns * resource.seconds_a_turn()
             longest = max(MAX_DEFERRAL, 2 * (time.time() - attempt.since))
-            delay = resource.pause + max(min(guess, longest), random.uniform(1, 1.5))
-            resource.line.note_deferral(attempt.since, delay)
-        return _for_a_scarce_attempt(attempt, delay)
+            return resource.pause + max(min(guess, longest), random.uniform(1, 1.5))
 
     async def _run(self, attempt: Attempt, proceed: Proceed, uses: Sequence[Use]) -> Outcome:
         began, token = monotonic(), _inner_waits.set(self._waits)
@@ -357,8 +355,7 @@ class DurableUse(Using):
             elif not breaker.is_worth_waiting_for or (last > -inf and has_others_succeeded):
                 return None
             delay = breaker.pacer.reserve() if attempt.slot else 1
-        reason = f"waiting for {resource.waiting_for}"
-        return Deferred("Waiting", reason, _for_a_scarce_attempt(attempt, delay))
+        return _deferred(attempt, resource, delay)
 
     def _remember(self, attempt: Attempt) -> Trouble:
         assert attempt.identity
@@ -366,8 +363,11 @@ class DurableUse(Using):
         return self._trouble
 
 
-def _for_a_scarce_attempt(attempt: Attempt, delay: float) -> float:
-    """A workflow that limits an activity's attempts counts each wait as one."""
-    if attempt.caller.max_attempts == inf:
-        return delay
-    return max(delay, attempt.policy.delay(attempt.number), attempt.caller.interval(attempt.number))
+def _deferred(attempt: Attempt, resource: Resource, delay: float) -> Deferred:
+    if attempt.slot:
+        if attempt.caller.max_attempts < inf:  # its workflow counts each wait as an attempt
+            number = attempt.number
+            delay = max(delay, attempt.policy.delay(number), attempt.caller.interval(number))
+        with resource.mutex:
+            resource.line.note_deferral(attempt.since, delay)
+    return Deferred("Waiting", f"waiting for {resource.waiting_for}", delay, resource.room)

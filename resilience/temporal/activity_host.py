@@ -45,6 +45,7 @@ from resilience.telemetry.redaction import attempt_arguments
 from resilience.temporal.body import Body
 from resilience.temporal.context import activity_key
 from resilience.temporal.failures import describe_with_converter, to_temporal_failure
+from resilience.temporal.recalls import Recalls
 
 if TYPE_CHECKING:
     from resilience.postgres.adapters.django import Budget
@@ -55,7 +56,7 @@ class WorkerState:
     """What the attempts on one worker share: its slots, its connections and the database's breaker."""
 
     def __init__(self, slots: dict[str, int] | None = None) -> None:
-        self.admission = Admission(slots)
+        self.admission, self.recalls = Admission(slots), Recalls()
         self.outages: OutageWait | None = None
         self._on_close: list[Callable[[], None]] = []
         self._mutex = threading.Lock()
@@ -123,7 +124,7 @@ class WorkerState:
     async def run(self, attempt: Attempt, stages: list[Stage], body: Proceed) -> Outcome:
         """Run the pipeline of durable work, with a host's own `stages` as its last."""
         first: list[Stage] = [_with_context, pipeline.report, pipeline.classify]
-        first += [self.admission.occupy] if attempt.slot else []
+        first += [self.recalls.note, self.admission.occupy] if attempt.slot else []
         first += [self.outages] if self.outages else []
         return await pipeline.run(attempt, first + stages, body)
 

@@ -132,6 +132,7 @@ class WorkerRuntime:
             self._activities.supervisor = Supervisor(client, self.heartbeats, grace)
             in_background(self._activities.supervisor.watch())
             in_background(capacity.release_unused())
+            in_background(self.state.recalls.run(client))
             capacity.shared = await enter_lifespan(cleanup)
             if self.schedules:
                 changes = await resilient(sync, name="sync_schedules", uses=())(
