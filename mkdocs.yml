@@ -19,6 +19,9 @@ nav:
       - outages.md
       - resources.md
       - jobs.md
+      - queues.md
+      - workflows.md
+      - failures.md
       - map.md
       - bookmarks.md
       - outbox.md
@@ -29,6 +32,7 @@ nav:
       - testing.md
       - drill.md
   - Operations:
+      - adopting.md
       - worker.md
       - deployment.md
       - telemetry.md

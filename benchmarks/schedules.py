@@ -7,8 +7,8 @@ from time import perf_counter
 from temporalio.client import Client
 
 from resilience import configure
-from resilience.schedules.declaration import declared
-from resilience.schedules.sync import sync
+from resilience.jobs.scheduling.declaration import declared
+from resilience.jobs.scheduling.sync import sync
 from resilience.testing import LocalStack
 
 COUNT = 500

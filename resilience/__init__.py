@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from resilience._internal.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from resilience.attempts.giving_up import FailedWork
     from resilience.background.item import Item
     from resilience.background.queue import BackgroundQueue
     from resilience.errors import (
@@ -25,15 +26,18 @@ if TYPE_CHECKING:
         SettingsError,
         SetupError,
         Transient,
+        WorkerLost,
     )
     from resilience.jobs.client.jobs import JobHandle, Jobs
     from resilience.jobs.client.map_handle import MapHandle, Outcome
     from resilience.jobs.client.sync_jobs import SyncJobHandle, SyncJobs, SyncMapHandle
     from resilience.jobs.context import JobContext
     from resilience.jobs.definition import job
-    from resilience.jobs.request import RawJson
+    from resilience.jobs.scheduling.declaration import schedule
     from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
+    from resilience.jobs.target import RawJson
     from resilience.jobs.workflows.bookmark import bookmark
+    from resilience.jobs.workflows.children import run_job
     from resilience.policy.faults import is_transient
     from resilience.policy.policy import Policy
     from resilience.postgres.advisory import advisory_lock
@@ -41,17 +45,18 @@ if TYPE_CHECKING:
     from resilience.retry.decorator import resilient
     from resilience.retry.idempotency import idempotency_key
     from resilience.schedules.cron import Cron
-    from resilience.schedules.declaration import schedule
     from resilience.settings import configure
     from resilience.worker.plugin import ResiliencePlugin
 else:
     __getattr__ = lazy_names(
         __name__,
         {
+            "attempts.giving_up": "FailedWork",
+            "jobs.workflows.children": "run_job",
             "background.queue": "BackgroundQueue",
             "errors": "InvalidInput JobCancelled JobConflict JobFailed JobNotFound JobStalled "
             "ItemCancelled QueueClosed QueueFull ResourceUnavailable RetryLater "
-            "LockLost LockTimeout Permanent SettingsError SetupError Transient",
+            "LockLost LockTimeout Permanent SettingsError SetupError Transient WorkerLost",
             "jobs.workflows.bookmark": "bookmark",
             "jobs.client.jobs": "JobHandle Jobs",
             "jobs.context": "JobContext",
@@ -59,7 +64,7 @@ else:
             "jobs.status": "Failure JobState JobStatus MapProgress Progress",
             "jobs.client.sync_jobs": "SyncJobHandle SyncJobs SyncMapHandle",
             "jobs.client.map_handle": "MapHandle Outcome",
-            "jobs.request": "RawJson",
+            "jobs.target": "RawJson",
             "background.item": "Item",
             "policy.faults": "is_transient",
             "policy.policy": "Policy",
@@ -68,7 +73,7 @@ else:
             "retry.decorator": "resilient",
             "retry.idempotency": "idempotency_key",
             "schedules.cron": "Cron",
-            "schedules.declaration": "schedule",
+            "jobs.scheduling.declaration": "schedule",
             "settings": "configure",
             "worker.plugin": "ResiliencePlugin",
         },
@@ -80,6 +85,7 @@ __all__ = [
     "BackgroundQueue",
     "Cron",
     "Database",
+    "FailedWork",
     "Failure",
     "InvalidInput",
     "Item",
@@ -115,6 +121,7 @@ __all__ = [
     "SyncJobs",
     "SyncMapHandle",
     "Transient",
+    "WorkerLost",
     "advisory_lock",
     "bookmark",
     "configure",
@@ -122,5 +129,6 @@ __all__ = [
     "is_transient",
     "job",
     "resilient",
+    "run_job",
     "schedule",
 ]

@@ -61,6 +61,10 @@ class LockLost(Transient):
     """The lock's connection broke, so somebody else may hold the lock now."""
 
 
+class WorkerLost(Permanent):
+    """What `on_give_up` gets for work whose worker died under it too often."""
+
+
 class JobError(Permanent):
     """What was asked about a job can't be done."""
 

@@ -32,7 +32,7 @@ async def charge(n: int) -> None:
     await call(n, "")
 
 
-@job(uses="tenant:{tenant}", timeout="10s")
+@job(uses="tenant:{tenant}", fairness="{tenant}", timeout="10s")
 async def sync_tenant(order: dict[str, str]) -> None:
     await call(int(order["n"]), order["tenant"])
 

@@ -19,8 +19,10 @@ from resilience.jobs.client import listing
 from resilience.jobs.client.backend import Backend
 from resilience.jobs.definition import Job
 from resilience.jobs.messages import Resumption
-from resilience.jobs.request import Submission, Target, checked_id
+from resilience.jobs.options import checked_id
+from resilience.jobs.request import Submission
 from resilience.jobs.status import JobState, JobStatus
+from resilience.jobs.target import Target
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
@@ -76,6 +78,11 @@ class Exposed:
     def _backend(self) -> Backend:
         return Backend()
 
+    @cached_property
+    def _queues(self) -> list[str]:
+        queues = (target.options.task_queue for target in self.targets.values())
+        return list({self._backend.task_queue, *filter(None, queues)})
+
     def close(self) -> None:
         if backend := vars(self).pop("_backend", None):
             backend.close()
@@ -86,7 +93,7 @@ class Exposed:
         """`input` has been validated, unless there is none."""
         id = None if key is None else self._id_for(target.name, key)
         checked = target.checked(input) if input is None or target.lock else input
-        job = Submission.of_json(target, checked, id, delay)
+        job = Submission.of_json(target, checked, {"id": id, "delay": delay})
         return await self._backend.enqueue(job)
 
     async def status(self, id: str) -> JobStatus:
@@ -94,8 +101,8 @@ class Exposed:
             record = await self._backend.record(checked_id(id))
         except InvalidInput:
             raise JobNotFound from None
-        if record.status.name in self.targets and record.task_queue == self._backend.task_queue:
-            return record.readable_status()
+        if record.status.name in self.targets and record.task_queue in self._queues:
+            return await self._backend.with_successor(record.readable_status())
         # With a server down an unknown id gives a 503, so this one has to as well.
         await self._backend.record(uuid.uuid4().hex)
         raise JobNotFound
@@ -104,7 +111,9 @@ class Exposed:
         names = [name for name in self.targets if query.name in (None, name)]
         states = [query.state] if query.state else list(JobState)
         before = position(query.cursor) if query.cursor else None
-        found = await listing.page(self._backend, names, states, query.limit + 1, before)
+        found = await listing.page(
+            self._backend, listing.Filter(self._queues, names, states), query.limit + 1, before
+        )
         jobs = found[: query.limit]
         return JobPage(jobs, cursor_after(jobs[-1]) if len(found) > len(jobs) else None)
 

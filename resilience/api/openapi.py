@@ -15,8 +15,9 @@ from fastapi.security import HTTPBearer
 from resilience import settings
 from resilience.api.exposed import JobPage, PageQuery
 from resilience.api.problems import MEDIA_TYPE
-from resilience.jobs.request import MAX_ID, Target
+from resilience.jobs.options import MAX_ID
 from resilience.jobs.status import JobStatus
+from resilience.jobs.target import Target
 
 _TEXT = {"type": "string"}
 _FIELDS = {"type": _TEXT, "title": _TEXT, "status": {"type": "integer"}, "detail": _TEXT}

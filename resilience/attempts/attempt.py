@@ -1,6 +1,6 @@
 """An attempt, and the four ways in which it can end."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic, time
@@ -91,6 +91,7 @@ class Attempt:
     """If so, the number and the elapsed time that its policy goes by."""
     waiting_for: str | None = None
     """What holds it up at the moment, for `status` to show."""
+    named_arguments: Callable[[], Mapping[str, Any]] = dict
 
     @property
     def elapsed(self) -> float:
@@ -143,6 +144,7 @@ class Failed:
     error: Exception
     description: Description | None = None
     reason: str = ""
+    """Why it has failed for good. Empty if a layer around it may yet try again."""
 
 
 Outcome = Succeeded | Retry | Deferred | Failed

@@ -12,7 +12,7 @@ from resilience.errors import SettingsError
 from resilience.policy.policy import Policy
 from resilience.policy.values import explain
 
-_IMPORTED_KEYS = {"strategy", "filter", "retry_on", "never_retry_on"}
+_IMPORTED_KEYS = {"strategy", "filter", "retry_on", "never_retry_on", "on_give_up"}
 
 
 class RetryConfig:

@@ -21,7 +21,7 @@ class KeyTemplate:
     """A field is a dotted path into the input. The input parameter's name stands for all of it."""
 
     def __init__(self, text: str, parameter: str | None, option: str = "exclusive") -> None:
-        self.text, self._parameter, self._option = text, parameter, option
+        self.text, self._parameter, self.option = text, parameter, option
         if not text.strip() or {"{", "}"} & set(_FIELD.sub("", text)):
             raise ValueError(f'{option}={text!r} should look like "customer:{{customer_id}}"')
         if parameter is None and _FIELD.search(text):
@@ -43,7 +43,7 @@ class KeyTemplate:
                 if not (is_whole or name in parts):
                     known = [*parts, *([self._parameter or ""] * (index == 0))]
                     raise ValueError(
-                        f"{self._option} names no field of the input; {suggest(name, known)}"
+                        f"{self.option} names no field of the input; {suggest(name, known)}"
                     )
                 kind = parts.get(name, kind) if not is_whole or is_record(kind) else kind
 
@@ -67,7 +67,7 @@ class KeyTemplate:
             if part is not _MISSING and not isroutine(part):
                 value = part
             elif not is_whole:
-                raise InvalidInput(f"the input has no {path}, which {self._option} needs")
+                raise InvalidInput(f"the input has no {path}, which {self.option} needs")
         return value
 
 
@@ -138,4 +138,5 @@ def check_for_parameters(template: KeyTemplate, annotations: Mapping[str, Any]) 
     known = [*annotations, *(name for each in parts for name in each or ())]
     for root in template.roots:
         if root not in known and None not in parts:
-            raise ValueError(f"uses names no parameter or field of one; {suggest(root, known)}")
+            hint = suggest(root, known)
+            raise ValueError(f"{template.option} names no parameter or field of one; {hint}")

@@ -1,13 +1,14 @@
 """What `resilience check` looks at, and how each fault is fixed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
 from psycopg import Error
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, GetSystemInfoRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
@@ -17,7 +18,7 @@ from resilience.attempts.config import RetryConfig
 from resilience.cli.exits import explain
 from resilience.cli.targets import startable
 from resilience.errors import SettingsError, SetupError
-from resilience.jobs.definition import Job
+from resilience.jobs.definition import Job, defined
 from resilience.jobs.history import is_polled
 from resilience.policy.faults import is_transient
 from resilience.postgres import schema
@@ -27,11 +28,12 @@ from resilience.retry.decorator import parts_of
 from resilience.settings.report import describe_rate
 from resilience.settings.tables import fold
 from resilience.temporal.activity_host import check_activity
-from resilience.temporal.connection import connect_options
+from resilience.temporal.connection import client_plugins, connect_options
 from resilience.worker.discovery import discover
 from resilience.worker.runtime import WorkerRuntime
 
 OLDEST_POSTGRES = 15
+PRIORITY_SINCE = [1, 31]
 _MAY_WRITE = """
     SELECT bool_and(has_table_privilege(oid, privilege)) FROM pg_class,
         unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS privilege
@@ -102,16 +104,39 @@ async def check_servers(needs_locks: bool) -> list[Finding]:
 
 
 async def _temporal() -> AsyncIterator[Finding]:
-    options, queue = connect_options(), settings.current().temporal.task_queue
-    client = await Client.connect(**options)
+    options = connect_options()
+    client = await Client.connect(**options, plugins=client_plugins())
     await client.workflow_service.describe_namespace(
         DescribeNamespaceRequest(namespace=client.namespace)
     )
     yield Finding("ok", "temporal", f"namespace {client.namespace} at {options['target_host']}")
-    if await is_polled(client, queue):
-        yield Finding("ok", "workers", f"polling {queue}")
-    else:
-        yield Finding("warning", "workers", f"none polls {queue}", "run `resilience worker`")
+    jobs = list(defined.values())
+    queues = [settings.current().temporal.task_queue, *(job.queue for job in jobs if job.queue)]
+    for queue in dict.fromkeys(queues):
+        if await is_polled(client, queue):
+            yield Finding("ok", "workers", f"polling {queue}")
+        else:
+            yield Finding("warning", "workers", f"none polls {queue}", "run `resilience worker`")
+    system = await client.workflow_service.get_system_info(GetSystemInfoRequest())
+    for finding in ordering(jobs, system.server_version):
+        yield finding
+
+
+def ordering(jobs: Sequence[Job], version: str) -> Iterator[Finding]:
+    """A server does not say whether these are on. Where they are off, it ignores them."""
+    is_recent = [int(part) for part in re.findall(r"\d+", version)[:2]] >= PRIORITY_SINCE
+    if any(job.priority for job in jobs):
+        if is_recent:
+            yield Finding("ok", "priority", f"on by default in Temporal {version}")
+        else:
+            fix = "upgrade to 1.31, or set matching.useNewMatcher in its dynamic configuration"
+            yield Finding("warning", "priority", f"Temporal {version} may ignore it", fix)
+    if any(job.fairness for job in jobs):
+        if settings.current().temporal_is_local:
+            yield Finding("ok", "fairness", "on in the local server")
+        else:
+            fix = "set matching.enableFairness in its dynamic configuration, or enable it in Cloud"
+            yield Finding("warning", "fairness", "Temporal ignores it unless it is turned on", fix)
 
 
 async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
@@ -184,13 +209,14 @@ def _resources(configs: Iterable[RetryConfig]) -> Iterator[Finding]:
 
 async def _schema(session: PooledConnection) -> Finding:
     installed, latest = await schema.installed_version(session), max(schema.migrations())
-    if installed >= schema.WITHOUT_LIMITS and not _has_limits():
-        latest = schema.WITHOUT_LIMITS
-    if installed >= latest:
-        if await session.fetch_value(_MAY_WRITE) == "t":
+    if installed >= (schema.WITH_LIMITS if _has_limits() else schema.WITHOUT_LIMITS):
+        if await session.fetch_value(_MAY_WRITE) != "t":
+            grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA resilience to it"
+            return Finding("failed", "schema", "this role may not write our tables", grant)
+        if installed >= latest:
             return Finding("ok", "schema", f"version {installed}")
-        grant = "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA resilience to it"
-        return Finding("failed", "schema", "this role may not write our tables", grant)
+        detail = f"version {installed} of {latest}, on which a long outbox is slow"
+        return Finding("warning", "schema", detail, "run `resilience migrate`")
     may_migrate = (
         "SELECT coalesce((SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace"
         " WHERE nspname = 'resilience'), has_database_privilege(current_database(), 'CREATE'))"

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import typer
@@ -15,8 +15,9 @@ from resilience.cli.inputs import read_inputs
 from resilience.cli.output import describe_progress, print_json, printable, tell
 from resilience.errors import JobFailed, JobStalled
 from resilience.jobs.client.jobs import Jobs
-from resilience.jobs.request import RawJson, Target
+from resilience.jobs.map.uploading import MapOptions
 from resilience.jobs.status import JobStatus, Progress
+from resilience.jobs.target import RawJson, Target
 
 INTERVAL = 0.5
 
@@ -56,8 +57,12 @@ async def _follow(jobs: Jobs, id: str, as_json: bool) -> None:
         print_json(result)
 
 
+def showing_progress() -> AbstractContextManager[Show]:
+    return _bar() if sys.stderr.isatty() else _lines()
+
+
 async def result_with_progress(jobs: Jobs, id: str) -> object:
-    with _bar() if sys.stderr.isatty() else _lines() as show:
+    with showing_progress() as show:
         watching = asyncio.create_task(_watch(jobs, id, show))
         try:
             return await jobs.handle(id).result()
@@ -123,10 +128,12 @@ def _bar() -> Iterator[Show]:
 MAX_FAILURES_SHOWN = 100
 
 
-async def run_each(jobs: Jobs, target: Target, path: Path, id: str | None, as_json: bool) -> None:
+async def run_each(
+    jobs: Jobs, target: Target, path: Path, options: MapOptions, as_json: bool
+) -> None:
     """An item's index is its line's number."""
     handle = await jobs.map(
-        target, (RawJson(line.json, line.number) for line in read_inputs(path)), id=id
+        target, (RawJson(line.json, line.number) for line in read_inputs(path)), **options
     )
     tell(f"waiting for {handle.id}; it goes on if you stop waiting")
     try:

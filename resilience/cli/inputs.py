@@ -3,7 +3,9 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -16,6 +18,10 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 Json = Annotated[str | None, typer.Argument(metavar="[JSON]", help="JSON, @file, or - for stdin.")]
 Delay = Annotated[
     str | None, typer.Option(metavar="DURATION", help='Not before this long, such as "10m".')
+]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help='Only jobs created since then: "1d" ago, or "2027-03-01".'),
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress, then print the result.")]
 
@@ -46,6 +52,25 @@ def read_delay(argument: str | None) -> float:
         return seconds(argument or 0)
     except ValueError as error:
         raise InvalidInput(f"--delay {error}") from None
+
+
+def read_moment(argument: str | None, option: str) -> datetime | None:
+    """A time with no offset is in this machine's zone, as `list` shows it."""
+    try:
+        return None if argument is None else datetime.fromisoformat(argument.strip()).astimezone()
+    except (ValueError, OverflowError):
+        raise InvalidInput(f'{option} should be a time, such as "2027-03-01 08:00"') from None
+
+
+def read_past(argument: str | None, option: str) -> datetime | None:
+    from resilience.jobs.client.listing import moment_of
+
+    for read in (read_moment, moment_of):
+        with suppress(InvalidInput):
+            return read(argument, option)
+    raise InvalidInput(
+        f'{option} should be a duration or a time, such as "1d" or "2027-03-01 08:00"'
+    )
 
 
 MAX_LINE = 4 * 2**20

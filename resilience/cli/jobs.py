@@ -8,9 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from resilience.cli.exits import exit_as, reporting, with_jobs
-from resilience.cli.inputs import Delay, Id, Json, Wait, read_delay, read_json
+from resilience.cli.inputs import (
+    Delay,
+    Id,
+    Json,
+    Since,
+    Wait,
+    read_delay,
+    read_json,
+    read_moment,
+    read_past,
+)
 from resilience.cli.output import AsJson, describe_progress, print_json, print_rows, printable, tell
-from resilience.errors import InvalidInput
+from resilience.errors import InvalidInput, SetupError
 from resilience.jobs.status import JobState, JobStatus
 
 if TYPE_CHECKING:
@@ -27,29 +37,40 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Run it for each line of JSON, and wait.")
     ] = None,
     delay: Delay = None,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help='Not before then, such as "2027-03-01 08:00".'),
+    ] = None,
+    priority: Annotated[
+        int | None, typer.Option(min=1, max=5, help="1 is the most urgent.")
+    ] = None,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a job, and print its id or wait for its result."""
     from resilience.cli.following import report_start
     from resilience.cli.targets import target_named
-    from resilience.jobs.request import NO_INPUT, RawJson
+    from resilience.jobs.target import NO_INPUT, RawJson
 
     with reporting(as_json):  # outside the event loop, which a module's own code may not expect
         target = target_named(name)
-        if inputs and (input is not None or delay):
-            raise InvalidInput("--inputs takes neither a JSON argument nor --delay")
+        if inputs and (input is not None or delay or at):
+            raise InvalidInput("--inputs takes neither a JSON argument nor --delay or --at")
     if inputs:
         from resilience.cli.following import run_each
 
-        with_jobs(lambda jobs: run_each(jobs, target, inputs, id, as_json), as_json)
+        with_jobs(
+            lambda jobs: run_each(jobs, target, inputs, {"id": id, "priority": priority}, as_json),
+            as_json,
+        )
         return
     with reporting(as_json):
         json = target.checked(read_json(input))
-        value, wait_for = NO_INPUT if json is None else RawJson(json), read_delay(delay)
+        value = NO_INPUT if json is None else RawJson(json)
+        wait_for, moment = read_delay(delay) if delay else None, read_moment(at, "--at")
 
     async def start(jobs: "Jobs") -> None:
-        handle = await jobs.run(target, value, id=id, delay=wait_for)
+        handle = await jobs.run(target, value, id=id, delay=wait_for, at=moment, priority=priority)
         await report_start(jobs, handle.id, wait=wait, as_json=as_json)
 
     with_jobs(start, as_json)
@@ -74,13 +95,20 @@ def list_(
     state: Annotated[
         JobState | None, typer.Option(case_sensitive=False, help="Only jobs in this state.")
     ] = None,
+    since: Since = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only jobs created before then.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 100,
     as_json: AsJson = False,
 ) -> None:
-    """List this task queue's jobs, newest first."""
+    """List jobs, newest first."""
+    _learn_queues(as_json)
 
     async def show(jobs: "Jobs") -> None:
-        found = [job async for job in jobs.list(name=name, state=state, limit=limit)]
+        first, last = read_past(since, "--since"), read_past(until, "--until")
+        listed = jobs.list(name=name, state=state, since=first, until=last, limit=limit)
+        found = [job async for job in listed]
         if as_json:
             print_json(found)
         elif found:
@@ -90,6 +118,17 @@ def list_(
             tell("no jobs")
 
     with_jobs(show, as_json)
+
+
+def _learn_queues(as_json: bool) -> None:
+    """A list covers the queues of the jobs that have been imported."""
+    from resilience.cli.targets import startable
+
+    with reporting(as_json):
+        try:
+            startable()
+        except SetupError as error:
+            tell(f"jobs on queues of their own are left out, since {error}")
 
 
 def _details(job: JobStatus) -> dict[str, object]:
@@ -105,6 +144,8 @@ def _details(job: JobStatus) -> dict[str, object]:
         "waits at": ", ".join(job.bookmarks),
         "problem": job.problem,
         "error": job.error and f"{job.error.type}: {job.error.message}",
+        "retried as": job.retried_as,
+        "part of": job.parent_id,
         "result": job.state is JobState.SUCCEEDED and json.dumps(job.result, ensure_ascii=False),
     }
 
@@ -136,11 +177,17 @@ def resume(
     with_jobs(send, as_json)
 
 
-def cancel(id: Id, as_json: AsJson = False) -> None:
+def cancel(
+    id: Id,
+    force: Annotated[
+        bool, typer.Option("--force", help="End its workflow at once, with no cleanup.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Ask a job to stop. One that has ended is left as it is."""
 
     async def ask(jobs: "Jobs") -> None:
-        await jobs.cancel(id)
+        await jobs.cancel(id, force=force)
         status = await jobs.status(id)
         if as_json:
             print_json(status)
@@ -152,12 +199,32 @@ def cancel(id: Id, as_json: AsJson = False) -> None:
     with_jobs(ask, as_json)
 
 
-def retry(id: Id, wait: Wait = False, as_json: AsJson = False) -> None:
+def retry(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The job's id.")] = None,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Retry every failed job that has not been retried.")
+    ] = False,
+    since: Since = None,
+    name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show which.")] = False,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
     """Start a linked job where a failed or cancelled one stopped."""
     from resilience.cli.following import report_start
+    from resilience.cli.retrying import retry_failed
 
     async def start(jobs: "Jobs") -> None:
-        handle = await jobs.retry(id)
-        await report_start(jobs, handle.id, wait=wait, as_json=as_json)
+        if failed and not (id or wait):
+            first = read_past(since, "--since")
+            await retry_failed(jobs, name, first, dry_run=dry_run, as_json=as_json)
+        elif id and not (failed or since or name or dry_run):
+            await report_start(jobs, (await jobs.retry(id)).id, wait=wait, as_json=as_json)
+        else:
+            raise InvalidInput(
+                "write `retry ID [--wait]`, or `retry --failed [--since 1d] [--name X] [--dry-run]`"
+            )
 
+    if failed:
+        _learn_queues(as_json)
     with_jobs(start, as_json)

@@ -10,7 +10,7 @@ from resilience.errors import InvalidInput
 
 if TYPE_CHECKING:
     from resilience.jobs.client.jobs import Jobs
-    from resilience.schedules.declaration import Declared
+    from resilience.jobs.scheduling.declaration import Declared
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -27,7 +27,7 @@ def schedules(context: typer.Context, as_json: AsJson = False) -> None:
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
     """Each schedule, with its next firings and last outcome."""
-    from resilience.schedules.overview import overview
+    from resilience.jobs.client.schedule_overview import overview
 
     declared = _declared(as_json)
 
@@ -61,7 +61,7 @@ def sync(
 ) -> None:
     """Create and update this task queue's schedules, as a starting worker does."""
     from resilience.errors import SetupError
-    from resilience.schedules import sync as syncing
+    from resilience.jobs.scheduling import sync as syncing
 
     declared = _declared(as_json)
 
@@ -130,7 +130,7 @@ def _declared(as_json: bool) -> "list[Declared] | None":
     """None in a folder with no code, where there is no telling."""
     from resilience import settings
     from resilience.cli.targets import startable
-    from resilience.schedules.declaration import declared
+    from resilience.jobs.scheduling.declaration import declared
 
     with reporting(as_json):
         found = startable()
@@ -138,7 +138,7 @@ def _declared(as_json: bool) -> "list[Declared] | None":
 
 
 def _operate(name: str, operation: str, done: str, as_json: bool) -> None:
-    from resilience.schedules.overview import operate
+    from resilience.jobs.client.schedule_overview import operate
 
     async def work(jobs: "Jobs") -> None:
         await operate(jobs, name, operation)

@@ -19,6 +19,15 @@ def worker(
         bool, typer.Option("--local", help="Also run Temporal and PostgreSQL, in .resilience/.")
     ] = False,
     processes: Annotated[int, typer.Option(min=1, max=256, help="One for each core.")] = 1,
+    queues: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--queue", metavar="NAME", help="Serve only this task queue. Can be repeated."
+        ),
+    ] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Restart when the code or the settings change.")
+    ] = False,
 ) -> None:
     """Run the jobs, workflows and activities in [worker] modules."""
     import asyncio
@@ -33,15 +42,16 @@ def worker(
     with ExitStack() as cleanup:
         if local:
             _start_local_stack(cleanup)
-        if processes > 1:
-            from resilience.worker.runner import supervise
+        if reload or processes > 1:
+            from resilience.worker.supervising import Children
 
-            raise typer.Exit(supervise(processes))
+            children = Children(processes, [f"--queue={queue}" for queue in queues or ()])
+            raise typer.Exit(children.keep_reloading() if reload else children.keep_running())
         found = discover()
         if not (found.startable or found.activities):
             modules = ", ".join(settings.current().worker.modules)
             raise SetupError(f"found nothing to run in {modules}; set [worker] modules")
-        asyncio.run(_work(found, cleanup))
+        asyncio.run(_work(found, found.queues(queues or ()), cleanup))
 
 
 def _start_local_stack(cleanup: ExitStack) -> None:
@@ -62,7 +72,7 @@ def _start_local_stack(cleanup: ExitStack) -> None:
     )
 
 
-async def _work(found: "Found", cleanup: ExitStack) -> None:
+async def _work(found: "Found", queues: list[str], cleanup: ExitStack) -> None:
     import asyncio
 
     from resilience.worker.runner import run_worker
@@ -75,7 +85,7 @@ async def _work(found: "Found", cleanup: ExitStack) -> None:
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, lambda: abandon() if stop.is_set() else stop.set())
-    if not await run_worker(found, stop):
+    if not await run_worker(found, queues, stop):
         abandon()
 
 

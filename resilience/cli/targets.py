@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from resilience.errors import JobNotFound, SettingsError, SetupError
-from resilience.jobs.request import Target
+from resilience.jobs.target import Target
 from resilience.policy.values import suggest
 from resilience.telemetry.redaction import redact
 from resilience.worker.discovery import discover

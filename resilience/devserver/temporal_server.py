@@ -15,11 +15,16 @@ from resilience.devserver.programs import temporal_program
 _DYNAMIC_CONFIG = (
     "history.transferProcessorMaxPollRPS=2000",  # or each hop through the server takes 50 ms
     'history.timerProcessorMaxTimeShift="10ms"',  # or no timer is shorter than a second
+    "matching.enableFairness=true",
+    "matching.enableMigration=true",  # or tasks that were stored without fairness would be stuck
     # Standalone activities, which a server before 1.32 has to be asked for.
     "activity.enableStandalone=true",
     "history.enableChasm=true",
     "history.enableTransitionHistory=true",
 )
+# Priority and fairness hold only within one of a queue's partitions. A store that was made with
+# the default four keeps them, since it may have tasks in each.
+_ONE_PARTITION = ("matching.numTaskqueueWritePartitions=1", "matching.numTaskqueueReadPartitions=1")
 
 
 class TemporalServer(Server):
@@ -64,6 +69,8 @@ class TemporalServer(Server):
         if not self._home.exists():
             self._home.mkdir(mode=0o700)
             self._unfinished.touch()
+            (self._home / "one-partition").touch()
+        config = _DYNAMIC_CONFIG + _ONE_PARTITION * (self._home / "one-partition").exists()
         return self._spawn(
             [
                 self._program,
@@ -75,7 +82,7 @@ class TemporalServer(Server):
                 f"--metrics-port={self._metrics_port}",
                 f"--db-filename={self._home / 'state.db'}",
                 "--sqlite-pragma=journal_mode=WAL",
-                *(f"--dynamic-config-value={setting}" for setting in _DYNAMIC_CONFIG),
+                *(f"--dynamic-config-value={setting}" for setting in config),
             ],
             # These variables describe the user's real cluster, not this server.
             env={key: value for key, value in os.environ.items() if "TEMPORAL_" not in key},

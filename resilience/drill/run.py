@@ -12,7 +12,8 @@ from resilience.drill.faults import FAULTS, Fault
 from resilience.drill.harness import Harness
 from resilience.drill.report import Check, Outcome, Timeline, Verdict
 from resilience.errors import InvalidInput, JobFailed, SetupError
-from resilience.jobs.request import NO_INPUT, RawJson, Submission, Target
+from resilience.jobs.request import Submission
+from resilience.jobs.target import NO_INPUT, RawJson, Target
 
 AT_ONCE = 50
 
@@ -73,7 +74,7 @@ class Drill:
             json = target.checked(self.inputs[line])
         except InvalidInput as error:
             raise SetupError(f"line {line}: {error}") from None
-        return Submission.of_json(target, json, f"line-{line}", None)
+        return Submission.of_json(target, json, {"id": f"line-{line}"})
 
 
 class _RunningJobs:

@@ -8,7 +8,10 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
+from resilience._internal.codec import codec_for
 from resilience._internal.credentials import hide_secrets
+from resilience.errors import SetupError
+from resilience.jobs import messages
 from resilience.jobs.status import Progress
 from resilience.telemetry import log
 
@@ -30,6 +33,10 @@ class JobContext:
     cancellation: threading.Event = field(default_factory=threading.Event, repr=False)
     """Set when the attempt should stop. Sync code can sleep on it: `cancellation.wait(5)`."""
     last_progress: Progress | None = None
+    last_checkpoint: Any = field(default=None, repr=False)
+    """What `checkpoint` was last given, in this attempt, an earlier one or the job that it retries."""
+    checkpoint_json: str | None = field(default=None, init=False, repr=False)
+    _has_transaction: bool = field(default=False, init=False, repr=False)
 
     @property
     def cancelled(self) -> bool:
@@ -44,3 +51,21 @@ class JobContext:
         self.last_progress = Progress(
             float(done), total and float(total), hide_secrets(str(message))[:200]
         )
+
+    def checkpoint(self, value: Any) -> None:
+        """Say where the next attempt is to go on from. `value` is plain JSON values, up to 64 KiB.
+
+        If the worker is killed, the last few seconds' checkpoints are lost, and that work runs again.
+        """
+        if self._has_transaction:
+            raise SetupError(
+                f"the job {self.job} can't have a checkpoint, which would outlive the rollback of "
+                "its transaction; drop its `db` or `atomic`, and commit each part with `once`"
+            )
+        write, limit = codec_for(Any).encode, messages.MAX_CHECKPOINT
+        self.resume_from(messages.encode(write, value, "the checkpoint", limit), False)
+
+    def resume_from(self, checkpoint_json: str | None, has_transaction: bool) -> None:
+        """For the worker, before an attempt."""
+        self.checkpoint_json, self._has_transaction = checkpoint_json, has_transaction
+        self.last_checkpoint = messages.plain(checkpoint_json or "null")

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from types import FunctionType
@@ -17,9 +18,12 @@ from resilience._internal.durations import DurationLike, seconds
 from resilience._internal.nesting import one_call
 from resilience._internal.sync_bridge import maybe_await, run_blocking
 from resilience.attempts.config import RetryConfig
-from resilience.attempts.templates import KeyTemplate
+from resilience.attempts.templates import KeyTemplate, check_for_parameters
 from resilience.errors import SetupError
+from resilience.jobs.arguments import SEVERAL, Arguments
 from resilience.jobs.context import JobContext
+from resilience.jobs.options import StartOptions, checked_priority, startable_id
+from resilience.jobs.target import JOB, Target
 from resilience.policy.policy import RetryKeys
 from resilience.postgres import adapters
 from resilience.postgres.adapters import Isolation, Transaction
@@ -30,7 +34,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_QUICK_TIMEOUT = 10
 NAME = re.compile(r"(?!resilience\.)\w[\w.-]{0,99}")
-_MARK = "__resilience_job__"
 
 defined: dict[str, "Job"] = {}
 """Every job that this process has imported, by where it was defined."""
@@ -47,14 +50,17 @@ def job(
     http: bool = False,
     atomic: bool | str = False,
     isolation: Isolation | None = None,
+    queue: str | None = None,
+    priority: int | None = None,
+    fairness: str | None = None,
     **keys: Unpack[RetryKeys],
 ) -> Callable[[F], F]: ...
 def job(function: Any = None, /, **options: Any) -> Any:
     """Make a function a durable job. It stays a plain function, which a unit test can call.
 
-    It may take one input, `db` (a transaction that commits once, however often the body runs) and
-    `context` (a `JobContext`). All else that it does happens at least once. A class with `init`,
-    `invoke` and `finish` can be a job too.
+    It may take an input, `db` (a transaction that commits once, however often the body runs) and
+    `context` (a `JobContext`). All else that it does happens at least once. With several parameters,
+    its input is a mapping of them. A class with `init`, `invoke` and `finish` can be a job too.
 
     The annotation of `db` chooses its client: psycopg, SQLAlchemy or asyncpg. In Django, a job takes
     no `db`, and sets `atomic` to True or to a database's alias. `isolation` is the level of either.
@@ -62,11 +68,14 @@ def job(function: Any = None, /, **options: Any) -> Any:
     `timeout` limits each attempt. `exclusive` is True or a key such as `"customer:{customer_id}"`:
     one at a time, across workers. `http` lets the HTTP API start and show it. `keys` are those of
     `[retry]`. A module's `__job_prefix__` goes before the names of its jobs.
+
+    `queue` is its task queue. In a backlog, jobs go by `priority`, from 1 (urgent) to 5, and then
+    the values of the key `fairness`, such as `"tenant:{tenant_id}"`, take turns.
     """
     if function is None:
         return partial(job, **options)
     definition = Job(function, **options)
-    setattr(function, _MARK, definition)
+    setattr(function, JOB, definition)
     if not isinstance(function, type):
         function = definition.source = _for_direct_calls(definition)
     if not workflow.unsafe.in_sandbox():
@@ -106,6 +115,9 @@ class Job:
         http: bool = False,
         atomic: bool | str = False,
         isolation: object = None,
+        queue: str | None = None,
+        priority: int | None = None,
+        fairness: str | None = None,
         **keys: Any,
     ) -> None:
         self.source = function
@@ -127,11 +139,19 @@ class Job:
             )
             if self.takes_db and atomic:
                 raise ValueError("it can take `db` or be atomic, but not both")
-            self.input_parameter = self._find_input()
+            self._inputs = inputs = self._find_inputs()
+            self.input_parameter = SEVERAL if len(inputs) > 1 else next(iter(inputs), None)
             if not NAME.fullmatch(self.name):
                 raise ValueError("its name should be up to 100 letters, digits, _, . and -")
             key = f"job:{self.name}" if exclusive is True else exclusive
             self.lock = KeyTemplate(key, self.input_parameter) if key is not False else None
+            self.queue = None if queue is None else startable_id(queue, "queue")
+            self.priority = checked_priority(priority)
+            self.fairness = (
+                None
+                if fairness is None
+                else KeyTemplate(fairness, self.input_parameter, "fairness")
+            )
         except ValueError as error:
             raise SetupError(f"the job {self.path}: {error}") from None
         self.config = RetryConfig(self.name, keys, function.__name__)
@@ -139,7 +159,7 @@ class Job:
 
     @staticmethod
     def of(thing: object) -> "Job | None":
-        return vars(thing).get(_MARK) if isinstance(thing, FunctionType | type) else None
+        return vars(thing).get(JOB) if isinstance(thing, FunctionType | type) else None
 
     @property
     def is_quick(self) -> bool:
@@ -148,14 +168,32 @@ class Job:
         return short and self.config.policy().max_attempts > 1
 
     @cached_property
+    def target(self) -> Target:
+        return Target(
+            self.name,
+            self.input,
+            self.result,
+            self.input_is_optional,
+            self.description,
+            self.default_input,
+            self.lock,
+            self.fairness,
+            StartOptions(self.queue, self.priority),
+            self,
+        )
+
+    @cached_property
     def input(self) -> Codec:
-        if self.input_parameter is None:
-            return codec_for(None)
-        return self._codec(self._signature.parameters[self.input_parameter].annotation)
+        with self._checking_types():
+            types = {k: resolve(p.annotation, self.function) for k, p in self._inputs.items()}
+            if self.input_parameter == SEVERAL:
+                return Arguments(self.name, types, self._defaults)
+            return codec_for(next(iter(types.values()), None))
 
     @cached_property
     def result(self) -> Codec:
-        return self._codec(self._signature.return_annotation)
+        with self._checking_types():
+            return codec_for(resolve(self._signature.return_annotation, self.function))
 
     @cached_property
     def transaction(self) -> Transaction | None:
@@ -170,41 +208,54 @@ class Job:
 
     @property
     def input_is_optional(self) -> bool:
-        parameter = self._signature.parameters.get(self.input_parameter or "")
-        return parameter is None or parameter.default is not parameter.empty
+        return len(self._defaults) == len(self._inputs)
 
     @property
     def default_input(self) -> Any:
-        return (
-            self._signature.parameters[self.input_parameter].default
-            if self.input_parameter
-            else None
-        )
+        if self.input_parameter == SEVERAL:
+            return {}
+        return self._inputs[self.input_parameter].default if self.input_parameter else None
+
+    def arguments_for(self, value: Any) -> dict[str, Any]:
+        """An input as keyword arguments."""
+        if self.input_parameter == SEVERAL:
+            return dict(value)
+        return {self.input_parameter: value} if self.input_parameter else {}
+
+    def call_arguments(self, value: Any, db: Any, context: JobContext) -> dict[str, Any]:
+        arguments = self.arguments_for(value)
+        arguments |= {"db": db} if self.takes_db else {}
+        return arguments | ({"context": context} if self.takes_context else {})
 
     def check(self) -> None:
-        """Meet at the worker's start what would otherwise fail the first run."""
-        templates = [self.lock, *(key for _, key in self.config.templates(self.input_parameter))]
-        annotation, _ = self.input.annotation, self.result
+        """Raise at the worker's start what would otherwise fail the first run."""
+        uses = (key for _, key in self.config.templates(self.input_parameter))
+        codec = self.target.input
         try:
-            for template in filter(None, templates):
-                template.check(annotation)
+            for template in filter(None, [self.lock, self.fairness, *uses]):
+                if isinstance(codec, Arguments):
+                    check_for_parameters(template, codec.types)
+                else:
+                    template.check(codec.annotation)
         except ValueError as error:
             raise SetupError(f"the job {self.path}: {error}") from None
 
-    def _find_input(self) -> str | None:
-        parameters = self._signature.parameters.values()
-        inputs = [p.name for p in parameters if p.name not in ("db", "context")]
-        by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-        if len(inputs) > 1 or any(p.kind not in by_name for p in parameters):
-            raise ValueError(
-                "it can take one input, `db` and `context`, each by name; "
-                "put several values in a model or a dataclass"
-            )
-        return inputs[0] if inputs else None
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {k: p.default for k, p in self._inputs.items() if p.default is not p.empty}
 
-    def _codec(self, annotation: Any) -> Codec:
+    def _find_inputs(self) -> dict[str, inspect.Parameter]:
+        parameters = self._signature.parameters.values()
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+            raise ValueError(
+                "its arguments are given by name, so it can't have /, *args or **kwargs"
+            )
+        return {p.name: p for p in parameters if p.name not in ("db", "context")}
+
+    @contextmanager
+    def _checking_types(self) -> Iterator[None]:
         try:
-            return codec_for(resolve(annotation, self.function))
+            yield
         except (NameError, PydanticUserError) as error:
             reason = str(error).split(". ")[0]
             raise SetupError(

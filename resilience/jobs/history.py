@@ -26,17 +26,13 @@ from temporalio.common import RawValue
 from temporalio.converter import (
     DataConverter,
 )
-from temporalio.exceptions import (
-    ActivityError,
-    ApplicationError,
-    CancelledError,
-    ChildWorkflowError,
-    TerminatedError,
-)
 
 from resilience._internal.codec import codec_for
 from resilience.errors import UnreadablePayload
 from resilience.jobs import messages
+from resilience.jobs.messages import Lineage
+from resilience.jobs.options import StartOptions
+from resilience.jobs.outcomes import failure_of, is_cancelled, real_cause
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
 from resilience.temporal.converter import converter_for
@@ -52,8 +48,6 @@ STATES = {
     "Canceled": JobState.CANCELLED,
     "Terminated": JobState.FAILED,
 }
-NEVER_BEGAN = "cancelled before it began"
-"""Our reason for terminating a workflow, which makes it a cancelled job and not a failed one."""
 _LONG_POLL = 70
 _BACKOFF = re.compile(r"attempt (?P<attempt>\d+) of (?P<step>\S+) failed with ")
 
@@ -69,6 +63,13 @@ class Record:
     unreadable: UnreadablePayload | None = None
     """Set if the job has ended, and this client can't decode how."""
 
+    def inherited(self) -> Lineage:
+        """The lineage that a retry begins from."""
+        if self.lineage is None:
+            return Lineage(self.status.id, self.status.created_at.timestamp())
+        lineage: Lineage = codec_for(Lineage).decode(self.lineage)
+        return lineage
+
     def readable_status(self) -> JobStatus:
         if self.unreadable:
             raise self.unreadable
@@ -81,7 +82,7 @@ class Start:
 
     name: str
     input: str | None
-    task_queue: str
+    options: StartOptions
     headers: Headers
 
 
@@ -92,7 +93,8 @@ def summary(execution: WorkflowExecution) -> JobStatus:
     if state is JobState.RUNNING and due and due > datetime.now(UTC):
         state = JobState.QUEUED
     finished = execution.close_time if state.is_final else None
-    return JobStatus(execution.id, execution.workflow_type, state, execution.start_time, finished)
+    id, name, parent = execution.id, execution.workflow_type, execution.parent_id
+    return JobStatus(id, name, state, execution.start_time, finished, parent_id=parent)
 
 
 async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
@@ -104,6 +106,8 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
     try:
         if status.state.is_final:
             status, result = await with_outcome(handle, status)
+            if in_detail or status.state is JobState.FAILED:
+                status = await with_last_attempt(client, described, status)
         elif in_detail:
             status = await _with_details(client, handle, described, status)
         if memo := await described.memo_value(messages.LINEAGE_MEMO, None, type_hint=RawValue):
@@ -150,15 +154,17 @@ async def _with_details(
     shown = await described.memo_value(messages.BOOKMARKS_MEMO, None, type_hint=RawValue)
     bookmarks = messages.plain(messages.json_of(shown, f"the state of the job {status.id}")) or {}
     problem = next(filter(None, bookmarks.values()), None)
+    queue = described.task_queue
     for pending in described.raw_description.pending_activities[:1]:
         status = replace(status, step=pending.activity_type.name, attempt=pending.attempt)
         if pending.activity_type.name == messages.STEP:
             step, _, attempt = pending.activity_id.rpartition("#")
-            activity = (status.name, pending.activity_id, messages.STEP, described.task_queue)
+            queue = pending.activity_options.task_queue.name or queue
+            activity = (status.name, pending.activity_id, messages.STEP, queue)
             details = await texts(
                 converter_for(client, status.id, activity), pending.heartbeat_details.payloads
             )
-            progress = codec_for(Progress).decode(details[0]) if len(details) == 1 else None
+            progress = messages.progress_in(details[0]) if len(details) == 1 else None
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
             problem = messages.plain(details[1]) if len(details) > 1 else problem
         # One that has come back from a wait is taken to wait still, until its first heartbeat.
@@ -185,7 +191,7 @@ async def _with_details(
     if stall := await stall_of(client, handle, described):
         problem = stall.message
     else:
-        problem = await lack_of_workers(client, described.task_queue) or problem
+        problem = await lack_of_workers(client, queue) or problem
     return replace(status, bookmarks=tuple(bookmarks), problem=problem)
 
 
@@ -193,19 +199,40 @@ async def _backoff_of(
     client: Client, described: WorkflowExecutionDescription
 ) -> re.Match[str] | None:
     """The summary of the timer that a job waits on between two attempts."""
-    request = GetWorkflowExecutionHistoryReverseRequest(
-        namespace=client.namespace,
-        execution=described.raw_description.workflow_execution_info.execution,
-        maximum_page_size=1,
-    )
-    page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
-    for event in page.history.events[:1]:
+    for event in (await _last_events(client, described, 1))[:1]:
         if event.HasField("timer_started_event_attributes") and event.user_metadata.HasField(
             "summary"
         ):
             [text] = await texts(converter_for(client, described.id), [event.user_metadata.summary])
             return _BACKOFF.match(str(messages.plain(text)))
     return None
+
+
+async def with_last_attempt(
+    client: Client, execution: WorkflowExecution, status: JobStatus
+) -> JobStatus:
+    """For a job that has ended. A quick one may have had only its local activity."""
+    events = await _last_events(client, execution, 12)
+    for event in events:
+        scheduled = event.activity_task_scheduled_event_attributes
+        if scheduled.activity_type.name == messages.STEP:
+            step, _, attempt = scheduled.activity_id.rpartition("#")
+            return replace(status, step=step, attempt=int(attempt))
+    was_quick = len(events) < 9 and any(
+        e.HasField("marker_recorded_event_attributes") for e in events
+    )
+    return replace(status, step=status.name, attempt=1) if was_quick else status
+
+
+async def _last_events(
+    client: Client, execution: WorkflowExecution, count: int
+) -> Sequence[HistoryEvent]:
+    """About `count`, newest first."""
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace, execution=execution.raw_info.execution, maximum_page_size=count
+    )
+    page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
+    return page.history.events
 
 
 def read_progress(memo: RawValue) -> MapProgress:
@@ -270,7 +297,9 @@ async def started_with(client: Client, id: str) -> Start:
         json = messages.json_of(value, f"the input of the job {id}")
         input = messages.optional_text(value) and json
     headers = await inherited(client, started.header.fields)
-    return Start(started.workflow_type.name, input, started.task_queue.name, headers)
+    queue, priority = started.task_queue.name, started.priority
+    options = StartOptions.of_workflow(queue, priority.priority_key, priority.fairness_key)
+    return Start(started.workflow_type.name, input, options, headers)
 
 
 async def filled_inputs(client: Client, id: str, name: str) -> dict[str, str]:
@@ -291,23 +320,6 @@ async def was_signalled(handle: Handle, signal: str) -> bool:
         if event.workflow_execution_signaled_event_attributes.signal_name == signal:
             return True
     return False
-
-
-def real_cause(error: WorkflowFailureError) -> BaseException:
-    cause = error.cause
-    while isinstance(cause, ActivityError | ChildWorkflowError) and cause.cause:
-        cause = cause.cause
-    return cause
-
-
-def is_cancelled(cause: BaseException) -> bool:
-    was_ours = isinstance(cause, TerminatedError) and cause.message == NEVER_BEGAN
-    return was_ours or isinstance(cause, CancelledError)
-
-
-def failure_of(error: BaseException) -> Failure:
-    kind = error.type if isinstance(error, ApplicationError) else None
-    return Failure(kind or type(error).__name__, redact(getattr(error, "message", str(error))))
 
 
 def activity_of(workflow_type: str, event: HistoryEvent) -> tuple[str, str, str, str]:

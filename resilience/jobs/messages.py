@@ -4,7 +4,7 @@ Everything travels as raw JSON, so it is the same under any payload converter.
 """
 
 from base64 import urlsafe_b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from temporalio.exceptions import ApplicationError
 
 from resilience._internal.codec import Codec, codec_for
 from resilience.errors import InvalidInput, UnreadablePayload
-from resilience.jobs.status import Failure
+from resilience.jobs.status import Failure, Progress
 from resilience.telemetry.redaction import describe_error
 
 T = TypeVar("T")
@@ -27,11 +27,14 @@ MAX_JSON = 2**20
 MAX_PAYLOAD = 2**19
 """Of what a bookmark is resumed with."""
 
+MAX_CHECKPOINT = 2**16
+
 MAX_CRASHES = 3
 """How many workers a job or a map item may lose."""
 
 BEGIN = "resilience.begin"
 STEP = "resilience.step"
+GIVE_UP = "resilience.give_up"
 SCHEDULED_WORKFLOW = "resilience.schedule"
 """Stands between a schedule and a user's own workflow."""
 DETACHED = "resilience.detached"
@@ -41,6 +44,10 @@ BOOKMARKS_MEMO = "resilience.bookmarks"
 PROGRESS_MEMO = "resilience.progress"
 PROBLEM_MEMO = "resilience.problem"
 RESULTS_MEMO = "resilience.results"
+FINGERPRINT_MEMO = "resilience.fingerprint"
+"""On each run of a schedule that is ours."""
+TIMETABLE_MEMO = "resilience.timetable"
+"""On each run of a schedule that was made at run time."""
 _KIND = "resilience"
 
 
@@ -62,6 +69,10 @@ class Lineage:
     elapsed: float = 0
     crashes: int = 0
     """These two are of the current step, up to when the workflow continued as new."""
+    checkpoints: dict[str, str] = field(default_factory=dict)
+    """By step, as JSON."""
+    timetable: str | None = None
+    """For a schedule that no worker need declare: its keys as JSON, or nothing if made by hand."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,11 @@ class Step:
     timeout: float
     most_crashes: int
     stops_unit: bool = True
+    task_queue: str | None = None
+    priority: int | None = None
+    fairness: str | None = None
+    """These three are the job's own, for a workflow that was started without them."""
+    has_hook: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,8 @@ class Plan:
     """Goes with `retry_in`."""
     wait: float = 0
     """Set if attempt 1 was made on the spot, and raised `RetryLater`."""
+    checkpoint: str | None = None
+    """What that attempt got to."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +141,17 @@ class Detached:
     """Set while it still runs: the seconds until it signals again."""
     error: Failure | None = None
     retry_in: float | None = None
+    checkpoint: str | None = None
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Work that has failed for good with no attempt left alive to call `on_give_up`."""
+
+    job: str
+    id: str
+    attempt: int
+    message: str
 
 
 @dataclass(frozen=True)
@@ -138,9 +167,26 @@ class Resumption:
 
 def retry_in(error: BaseException | None) -> float | None:
     """The delay that a failed attempt asks for, if it is to be retried."""
-    details = error.details if isinstance(error, ApplicationError) else ()
-    asked = details[0].get("retry_in") if details and isinstance(details[0], dict) else None
+    asked = _first_detail(error.details if isinstance(error, ApplicationError) else (), "retry_in")
     return None if asked is None else float(asked)
+
+
+def checkpoint_in(news: BaseException | Sequence[Any] | None) -> str | None:
+    """From an attempt's failure or timeout, or from the details of its last heartbeat."""
+    if isinstance(news, BaseException):
+        news = getattr(news, "last_heartbeat_details", None) or getattr(news, "details", ())
+    checkpoint = _first_detail(news or (), "checkpoint")
+    return checkpoint if isinstance(checkpoint, str) else None
+
+
+def progress_in(detail: str) -> Progress | None:
+    """A heartbeat that carries only a checkpoint still has to look like progress to release 0.1.0."""
+    progress: Progress = codec_for(Progress).decode(detail)
+    return None if progress == Progress(0) and "checkpoint" in plain(detail) else progress
+
+
+def _first_detail(details: Sequence[Any], key: str) -> Any:
+    return details[0].get(key) if details and isinstance(details[0], dict) else None
 
 
 def raw(json: str) -> RawValue:
@@ -174,7 +220,7 @@ def json_of(value: RawValue | None, what: str) -> str:
 def unreadable(what: str) -> UnreadablePayload:
     return UnreadablePayload(
         f"{what} is encoded in a way that this client can't decode; "
-        "give Jobs.connect a Temporal client with the worker's codec and converter"
+        "name a plugin that has the worker's codec and converter in [temporal] plugins"
     )
 
 

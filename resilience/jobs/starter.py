@@ -12,10 +12,11 @@ from temporalio.service import RPCError
 from resilience import settings
 from resilience.errors import JobError, UnreadablePayload
 from resilience.jobs import history, messages
+from resilience.jobs.outcomes import BY_FORCE, NEVER_BEGAN
 from resilience.jobs.request import Submission, on_another_queue
-from resilience.retry.decorator import resilient
+from resilience.retry.decorator import ours
 from resilience.telemetry import tracing
-from resilience.temporal.connection import connect_options, is_not_found, runtime
+from resilience.temporal.connection import client_plugins, connect_options, is_not_found, runtime
 from resilience.temporal.starting import may_start_eagerly, rehearse, with_headers
 
 T = TypeVar("T")
@@ -31,8 +32,12 @@ class Starter:
         client: Client | None = None,
         task_queue: str | None = None,
     ) -> None:
-        self._client = self._users_client = client
-        self._options = {} if client else connect_options()
+        self._client = client
+        self._options: dict[str, Any] = (
+            {} if client else connect_options() | {"plugins": client_plugins()}
+        )
+        self.may_intercept = bool(client or self._options["plugins"])
+        """Whether the user's interceptors may want to see each start."""
         self.namespace: str = client.namespace if client else self._options["namespace"]
         self.task_queue = task_queue or settings.current().temporal.task_queue
 
@@ -49,7 +54,9 @@ class Starter:
 
     async def start(self, job: Submission, *, eagerly: bool = True) -> None:
         client, options = await self.temporal(), self._start_options(job)
-        eager = eagerly and not job.delay and may_start_eagerly(client, options["task_queue"])
+        eager = (
+            eagerly and not job.options.delay and may_start_eagerly(client, options["task_queue"])
+        )
         try:
             await with_headers(client, job.headers).start_workflow(
                 job.target.name, **options, request_eager_start=eager
@@ -59,11 +66,11 @@ class Starter:
         else:
             return
         job.check_same_as(first.name, first.input)
-        await self.check_same_queue(job, first.task_queue)
+        await self.check_same_queue(job, first.options.task_queue)
 
-    async def check_same_queue(self, job: Submission, task_queue: str) -> None:
+    async def check_same_queue(self, job: Submission, task_queue: str | None) -> None:
         """Raise unless `job` would start on `task_queue`, where an interceptor may send it."""
-        if task_queue != (job.task_queue or self.task_queue):
+        if task_queue and task_queue not in (job.options.task_queue, self.task_queue):
             routed = await self.rehearse(job)
             if routed is None or routed.task_queue != task_queue:
                 raise on_another_queue(job.id, task_queue)
@@ -72,22 +79,26 @@ class Starter:
         return {
             "args": [] if job.input is None else [messages.raw(job.input)],
             "id": job.id,
-            "task_queue": job.task_queue or self.task_queue,
+            "task_queue": job.options.task_queue or self.task_queue,
+            "priority": job.options.temporal_priority,
             "id_reuse_policy": WorkflowIDReusePolicy.REJECT_DUPLICATE,
-            "start_delay": timedelta(seconds=job.delay) if job.delay else None,
+            "start_delay": timedelta(seconds=job.options.delay) or None,
             "memo": {messages.LINEAGE_MEMO: messages.raw(job.lineage)} if job.lineage else None,
         }
 
     async def rehearse(self, job: Submission) -> StartWorkflowInput | None:
-        if self._users_client is None:
+        if not self.may_intercept:
             return None
-        return await rehearse(self._users_client, job.target.name, **self._start_options(job))
+        return await rehearse(await self.temporal(), job.target.name, **self._start_options(job))
 
-    async def cancel_started(self, id: str) -> bool:
+    async def cancel_started(self, id: str, *, force: bool = False) -> bool:
         """False if Temporal has no such job."""
         client = await self.temporal()
         handle = client.get_workflow_handle(id)
         try:
+            if force:
+                await handle.terminate(reason=BY_FORCE)
+                return True
             await handle.cancel()
             described = await handle.describe()
             # No worker will come to act on the request, and nothing has run that needs undoing.
@@ -96,7 +107,7 @@ class Starter:
                 stall is not None and stall.type == "UnknownJob" and described.history_length < 9
             )
             if unknown:
-                await handle.terminate(reason=history.NEVER_BEGAN)
+                await handle.terminate(reason=NEVER_BEGAN)
         except RPCError as error:
             if not is_not_found(error):
                 raise
@@ -119,5 +130,5 @@ async def _attempt(call: Callable[[], Awaitable[Any]]) -> Any:
         return refusal
 
 
-_RETRIED = {name: resilient(_attempt, name=name, uses=()) for name in get_args(Operation)}
-_RETRIED["status"] = resilient(_attempt, name="status", max_retries=2, uses=())
+_RETRIED = {name: ours(_attempt, name) for name in get_args(Operation)}
+_RETRIED["status"] = ours(_attempt, "status", max_retries=2)

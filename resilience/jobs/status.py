@@ -66,3 +66,7 @@ class JobStatus:
     """Those that the workflow waits at."""
     problem: str | None = None
     """Why the job is not getting on, if something holds it up."""
+    retried_as: str | None = None
+    """The id of the job that `retry` started in place of this one."""
+    parent_id: str | None = None
+    """The workflow that it is a child of."""

@@ -34,6 +34,7 @@ class RetryKeys(TypedDict, total=False):
     filter: str | Callable[[Exception], bool | None] | None
     max_elapsed: DurationLike | None
     uses: str | Sequence[str]
+    on_give_up: str | Callable[[Exception, Any], object] | None
 
 
 def _strategy(value: object) -> object:
@@ -79,6 +80,7 @@ class Policy(Table):
     filter: Function | None = None
     max_elapsed: Duration | None = None
     uses: Annotated[tuple[Annotated[str, AfterValidator(_use)], ...], Listed] = ()
+    on_give_up: Function | None = None
 
     if TYPE_CHECKING:
 

@@ -148,7 +148,7 @@ class SharedLimits:
             self._disconnect()
         if self._session is None:
             self._session = await self._server.connect(is_async=False)
-            await schema.migrate(self._session)
+            await schema.migrate(self._session, schema.WITH_LIMITS)
             await self._renew(self._session)
         return await query(self._session)
 

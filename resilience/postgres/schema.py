@@ -8,8 +8,8 @@ from resilience.policy.faults import sqlstate
 from resilience.postgres.keys import as_arguments
 from resilience.postgres.link import Link
 
-WITHOUT_LIMITS = 2
-"""The version that serves everything but a resource's limits."""
+WITHOUT_LIMITS, WITH_LIMITS = 2, 3
+"""The oldest versions that serve. Later ones only add speed."""
 
 _PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});

@@ -59,6 +59,12 @@ def resilient(function: Any = None, /, **options: Any) -> Any:
     return wrapper
 
 
+def ours(function: F, name: str, **keys: Unpack[RetryKeys]) -> F:
+    """Retry a call of our own. The resources and the hook in `[retry]` are for users' work."""
+    keys["uses"], keys["on_give_up"] = (), None
+    return resilient(function, name=name, **keys)
+
+
 def parts_of(function: object) -> tuple[RetryConfig, Body] | None:
     """None unless `function` is `@resilient`."""
     return getattr(function, _MARK, None)

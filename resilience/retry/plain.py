@@ -11,10 +11,12 @@ import stamina
 from stamina.instrumentation import RetryDetails, get_on_retry_hooks, set_on_retry_hooks
 from stamina.typing import RetryHook
 
+from resilience import settings
 from resilience._internal import nesting
 from resilience.attempts import identity, pipeline
 from resilience.attempts.attempt import Attempt, Failed, Outcome, Proceed, Retry, Stage, Succeeded
 from resilience.attempts.config import RetryConfig
+from resilience.attempts.giving_up import on_give_up
 from resilience.attempts.resources import Use
 from resilience.attempts.using import PlainUse
 from resilience.errors import ResourceUnavailable
@@ -37,6 +39,7 @@ class Call:
     config: RetryConfig
     function: Callable[[], Any]
     arguments: object
+    named_arguments: Callable[[], dict[str, Any]]
     uses: Callable[[], list[Use]]
     started: float
     collected: nesting.Collected
@@ -59,7 +62,9 @@ class Call:
             round = await anext(rounds) if self.is_async else next(rounds)
             attempt = Attempt(self.config.name, policy, round.num, 0, self.arguments, self.is_async)
             attempt.workflow_id, attempt.started = context.workflow_id(), self.started
-            stages: list[Stage] = [pipeline.report, self._spare_outer_layers, pipeline.classify]
+            attempt.named_arguments = self.named_arguments
+            stages: list[Stage] = [on_give_up] if self._has_its_own_hook(policy) else []
+            stages += [pipeline.report, self._spare_outer_layers, pipeline.classify]
             if is_made and attempt.number == 1:
                 outcome = await pipeline.run(attempt, stages, partial(self._judge, attempt))
             else:
@@ -72,6 +77,12 @@ class Call:
             self.started -= outcome.delay - self.delay  # skipped time counts towards max_elapsed
             with round:
                 raise _Again
+
+    def _has_its_own_hook(self, policy: Policy) -> bool:
+        """The one in `[retry]` is only for the outermost work, which may yet succeed."""
+        is_inner = nesting.OUTER in self.collected or identity.running.get() is not None
+        is_general = policy.on_give_up is settings.current().retry.on_give_up
+        return policy.on_give_up is not None and not (is_inner and is_general)
 
     async def _judge(self, attempt: Attempt) -> Outcome:
         """The outcome of the attempt that the decorator has made."""
@@ -105,6 +116,7 @@ class Call:
         """The stage that leaves a transaction to its owner, and tells outer calls what is spent."""
         outcome = await proceed()
         if isinstance(outcome, Failed) and isinstance(outcome.error, ResourceUnavailable):
+            outcome = Failed(outcome.error, outcome.description, outcome.reason or "unavailable")
             outcome.error.__context__ = None if outcome.error is self.error else self.error
         if not isinstance(outcome, Retry | Failed) or outcome.description is None:
             return outcome

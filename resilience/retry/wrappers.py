@@ -80,8 +80,9 @@ class _Calls:
         )
         call = functools.partial(self._function, *args, **kwargs)
         uses = functools.partial(self._body.uses, self._config, args, kwargs, has_db=True)
+        named = functools.partial(self._body.named, args, kwargs, has_db=True)
         return Call(
-            self._config, call, (args, kwargs), uses, started, collected, error, is_async
+            self._config, call, (args, kwargs), named, uses, started, collected, error, is_async
         ).retry()
 
     def in_turn(self, args: Any, kwargs: Any) -> Any:

@@ -98,6 +98,7 @@ class TemporalTable(Table):
     address: Annotated[Text, AfterValidator(_address)] = "localhost:7233"
     namespace: Text = "default"
     task_queue: Text = "resilience"
+    plugins: Annotated[tuple[Text, ...], Listed] = ()
 
 
 class WorkerTable(Table):

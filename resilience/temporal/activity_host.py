@@ -34,6 +34,7 @@ from resilience.attempts.attempt import (
 )
 from resilience.attempts.breaker import CircuitBreaker, OutageWait
 from resilience.attempts.config import RetryConfig
+from resilience.attempts.giving_up import on_give_up
 from resilience.attempts.resources import Use
 from resilience.attempts.using import DurableUse
 from resilience.errors import SettingsError
@@ -123,10 +124,16 @@ class WorkerState:
 
     async def run(self, attempt: Attempt, stages: list[Stage], body: Proceed) -> Outcome:
         """Run the pipeline of durable work, with a host's own `stages` as its last."""
-        first: list[Stage] = [_with_context, pipeline.report, pipeline.classify]
+        first = durable_stages(attempt)
         first += [self.recalls.note, self.admission.occupy] if attempt.slot else []
         first += [self.outages] if self.outages else []
         return await pipeline.run(attempt, first + stages, body)
+
+
+def durable_stages(attempt: Attempt) -> list[Stage]:
+    """The outermost stages, which need no worker."""
+    hook: list[Stage] = [on_give_up] if attempt.policy.on_give_up else []
+    return [_with_context, *hook, pipeline.report, pipeline.classify]
 
 
 async def _with_django(budget: "Budget", is_async: bool, _: Attempt, proceed: Proceed) -> Outcome:
@@ -186,10 +193,15 @@ def attempt_of(
         is_async=is_async,
         workflow_id=info.workflow_id,
         slot=slot,
-        since=info.scheduled_time.timestamp(),
+        since=place_in_line(info, info.scheduled_time.timestamp()),
         is_stopping=activity.is_worker_shutdown,
         describe=describe_with_converter,
     )
+
+
+def place_in_line(info: activity.Info, due: float) -> float:
+    """Wherever attempts wait oldest first, each step of priority counts as months of age."""
+    return due + ((info.priority.priority_key or 3) - 3) * 1e7
 
 
 def is_the_running_activity(name: str | None) -> bool:
@@ -206,6 +218,7 @@ async def run_activity(
     state, attempt = current_state(), attempt_of(info, config, is_async=body.is_async)
     attempt.arguments, attempt.caller = (args, kwargs), _caller_policy(info)
     attempt.identity, attempt.counts_waits = identity.Identity(activity_key), True
+    attempt.named_arguments = partial(body.named, args, kwargs, has_db=False)
     attempt.is_stopping = lambda: activity.is_worker_shutdown() or activity.is_cancelled()
     assert attempt.slot
     attempt.slot = _heartbeating(
@@ -278,18 +291,20 @@ def delay_of(outcome: Retry | Deferred) -> float:
     return 0 if RetryConfig.instant and is_backoff else outcome.delay
 
 
-def result_of(outcome: Outcome) -> Any:
+def result_of(outcome: Outcome, *details: Any) -> Any:
     """Return an outcome's value, or raise the failure that has Temporal carry it out."""
     if isinstance(outcome, Succeeded):
         return outcome.value
     if isinstance(outcome, Retry | Deferred):
         delay = delay_of(outcome)
         # Temporal takes a delay of zero for "not set", and falls back on the workflow's policy.
-        raise to_temporal_failure(outcome, next_retry_delay=timedelta(seconds=max(delay, 0.001)))
+        raise to_temporal_failure(
+            outcome, *details, next_retry_delay=timedelta(seconds=max(delay, 0.001))
+        )
     if outcome.description is None:
         raise outcome.error
     # Where the workflow's own policy ends it, let Temporal say so in the failure.
-    raise to_temporal_failure(outcome, non_retryable=outcome.reason != "retry_policy")
+    raise to_temporal_failure(outcome, *details, non_retryable=outcome.reason != "retry_policy")
 
 
 async def _leave_to_temporal(attempt: Attempt, proceed: Proceed) -> Outcome:
@@ -297,7 +312,9 @@ async def _leave_to_temporal(attempt: Attempt, proceed: Proceed) -> Outcome:
     try:
         return await proceed()
     except ApplicationError as error:
-        return Failed(error)
+        is_forbidden = error.non_retryable or error.type in attempt.caller.non_retryable_types
+        is_last = attempt.number >= attempt.caller.max_attempts
+        return Failed(error, reason="permanent" if is_forbidden else "retry_policy" * is_last)
     except Exception:
         if activity.is_cancelled():  # an error from the cleanup must not end the work for good
             raise CancelledError from None

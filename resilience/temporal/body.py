@@ -89,16 +89,25 @@ class Body:
         except ValueError as error:
             raise config.refusal(error) from None
 
+    def named(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_db: bool
+    ) -> dict[str, Any]:
+        """One call's arguments by their names, or none if they don't fit the parameters."""
+        bind = self.signature.bind
+        try:
+            bound = bind(*args, **kwargs) if has_db else self.call(bind, args, kwargs, None)
+        except TypeError:
+            return {}
+        bound.apply_defaults()
+        return {k: v for k, v in bound.arguments.items() if has_db or k != "db" or not self.takes}
+
     def uses(
         self, config: RetryConfig, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_db: bool
     ) -> list[Use]:
         """The resources of one call. With no `has_db`, its arguments leave `db` out."""
         templates, values = config.templates("*"), NamedArguments()
         if any(template for _, template in templates):
-            bind = self.signature.bind
-            bound = bind(*args, **kwargs) if has_db else self.call(bind, args, kwargs, None)
-            bound.apply_defaults()
-            values.update(bound.arguments)
+            values.update(self.named(args, kwargs, has_db=has_db))
         try:
             return [(name, key.render(values) if key else "") for name, key in templates]
         except InvalidInput as error:

@@ -1,15 +1,20 @@
 """Which Temporal to connect to, and how."""
 
 import os
+from functools import lru_cache
 from typing import Any
 
+from temporalio.client import Plugin
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from resilience import settings
+from resilience._internal.credentials import hide_secrets
 from resilience.errors import SettingsError
+from resilience.policy.values import load
 
+PLUGIN_NAME = "resilience"
 _runtimes: dict[int, Runtime] = {}  # by process id
 
 
@@ -26,6 +31,33 @@ def connect_options() -> dict[str, Any]:
         if option not in options or key in current.temporal.model_fields_set:
             options[option] = getattr(current.temporal, key)
     return options
+
+
+def plugins() -> list[Any]:
+    """Those that `[temporal] plugins` names."""
+    return _load_plugins(settings.current())
+
+
+def client_plugins() -> list[Any]:
+    """A worker gets these from its client."""
+    return [plugin for plugin in plugins() if isinstance(plugin, Plugin)]
+
+
+@lru_cache(maxsize=1)
+def _load_plugins(current: settings.Settings) -> list[Any]:
+    found = []
+    for reference in current.temporal.plugins:
+        try:
+            plugin = load(reference)
+            plugin = plugin() if callable(plugin) else plugin
+        except (ValueError, TypeError) as error:
+            raise current.refuse(("temporal", "plugins"), hide_secrets(str(error))) from None
+        if not (isinstance(plugin, Plugin) or hasattr(plugin, "configure_worker")):
+            problem = f"names {reference!r}, which is not a plugin of Temporal's, nor makes one"
+            raise current.refuse(("temporal", "plugins"), problem)
+        if plugin.name() != PLUGIN_NAME:  # which we add ourselves, where it is needed
+            found.append(plugin)
+    return found
 
 
 def runtime() -> Runtime:

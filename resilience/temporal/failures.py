@@ -28,7 +28,7 @@ def to_temporal_failure(
     ):  # the SDK logs a warning for a failure of any other category
         options["category"] = ApplicationErrorCategory.BENIGN
     if isinstance(outcome, Deferred):
-        return ApplicationError(outcome.reason, type=outcome.kind, **options)
+        return ApplicationError(outcome.reason, *details, type=outcome.kind, **options)
     description = outcome.description or describe(outcome.error, ())
     failure = _as_application_error(description.redacted, *details, *description.details, **options)
     # Converters and tracebacks skip a suppressed context.

@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from math import inf
 from time import monotonic
 from typing import Any
 
 from temporalio import activity
-from temporalio.api.common.v1 import Payload, Payloads
-from temporalio.api.workflowservice.v1 import RecordActivityTaskHeartbeatRequest
+from temporalio.api.common.v1 import Payload, Payloads, WorkflowExecution
+from temporalio.api.workflowservice.v1 import (
+    RecordActivityTaskHeartbeatRequest,
+    UpdateActivityOptionsRequest,
+)
 from temporalio.client import Client
 from temporalio.service import RPCError
 
@@ -21,6 +25,9 @@ from resilience.temporal.sdk_internals import RecordHeartbeat
 
 TICK = 0.1
 EVERY = 1.0
+LONG_AFTER, LONG_EVERY = 60.0, 11.0
+"""Temporal Cloud bills each heartbeat. The SDK gives an activity up after 15 s without one."""
+LONG_TIMEOUT = timedelta(seconds=33)
 BLOCKED_AFTER = 0.9
 RPC_TIMEOUT = timedelta(seconds=5)
 HUNG_AFTER = 900.0
@@ -37,12 +44,23 @@ class Heartbeat:
     """Called if the thread finds that the workflow no longer wants the activity."""
     parent_id: str | None = None
     """A workflow whose cancellation stops the activity too, without waiting for a workflow task."""
+    is_ours: bool = False
+    """Whether our own workflow set its timeout, which may then be lengthened."""
     is_detached: bool = False
     """Temporal may have timed the activity out, and then sends it no cancellation."""
     due: float = field(default_factory=lambda: monotonic() + EVERY)  # most never need one
     sent: list[Any] = field(default_factory=list)
     payloads: Sequence[Payload] = ()
     checked: float = field(default_factory=monotonic)
+    began: float = field(default_factory=monotonic)
+    longer_timeout: timedelta | None = None
+    lengthen_at: float = field(default_factory=lambda: monotonic() + LONG_AFTER)
+
+    @property
+    def interval(self) -> float:
+        longest = EVERY if monotonic() - self.began < LONG_AFTER else LONG_EVERY
+        timeout = self.longer_timeout or self.info.heartbeat_timeout
+        return min(timeout.total_seconds() / 3, longest) if timeout else EVERY
 
     @property
     def has_news(self) -> bool:
@@ -91,21 +109,25 @@ class Heartbeats:
     async def _run(self) -> None:
         """Beside CPU-bound threads all I/O is slow, so the heartbeats come before anything else."""
         checking: asyncio.Task[None] | None = None
+        checked_at = monotonic()
         while not self._closed:
             await asyncio.sleep(TICK)
             due = [beat for beat in self.running.copy() if beat.due <= monotonic()]
-            if not due or (blocked_for := self._loop_blocked_for()) > HUNG_AFTER:
+            # Between the heartbeats of a long activity, a cancellation is still looked for.
+            is_time_to_check = monotonic() - checked_at > LONG_EVERY / 3 and self.running
+            if not (due or is_time_to_check):
+                continue
+            if (blocked_for := self._loop_blocked_for()) > HUNG_AFTER:
                 continue
             is_blocked = blocked_for > BLOCKED_AFTER
             for beat in due:
                 with suppress(Exception):  # the activity, the worker or its loop has just ended
                     await self._beat(beat, is_blocked)
             if checking is None or checking.done():
-                checking = asyncio.create_task(self._look_for_cancellations(is_blocked))
+                checking, checked_at = asyncio.create_task(self._check(is_blocked)), monotonic()
 
     async def _beat(self, beat: Heartbeat, is_blocked: bool) -> None:
-        timeout = beat.info.heartbeat_timeout
-        beat.due = monotonic() + min(timeout.total_seconds() / 3 if timeout else EVERY, EVERY)
+        beat.due = monotonic() + beat.interval
         if beat.info.is_local:  # which can't heartbeat
             return
         has_changed = beat.has_news
@@ -115,6 +137,30 @@ class Heartbeats:
         self._record(beat.info.task_token, beat.payloads)
         if has_changed and not is_blocked:
             asyncio.run_coroutine_threadsafe(self.send(beat), self._loop)
+
+    async def _check(self, is_blocked: bool) -> None:
+        await self._look_for_cancellations(is_blocked)
+        for beat in self.running.copy():
+            if beat.is_ours and not beat.info.is_local and beat.lengthen_at <= monotonic():
+                beat.lengthen_at = inf
+                with suppress(RPCError):  # then it goes on with three heartbeats to its timeout
+                    await self._lengthen_timeout(beat)
+
+    async def _lengthen_timeout(self, beat: Heartbeat) -> None:
+        info = beat.info
+        request = UpdateActivityOptionsRequest(
+            namespace=info.namespace,
+            identity=self._client.identity,
+            execution=WorkflowExecution(
+                workflow_id=info.workflow_id or "", run_id=info.workflow_run_id or ""
+            ),
+            id=info.activity_id,
+        )
+        request.activity_options.heartbeat_timeout.FromTimedelta(LONG_TIMEOUT)
+        request.update_mask.paths.append("heartbeat_timeout")
+        service = self._client.workflow_service
+        await service.update_activity_options(request, retry=True, timeout=RPC_TIMEOUT)
+        beat.longer_timeout = LONG_TIMEOUT
 
     async def _look_for_cancellations(self, is_blocked: bool) -> None:
         parents: dict[str | None, bool] = {None: False}

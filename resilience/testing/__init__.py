@@ -1,4 +1,4 @@
-"""Tools for your own tests: instant retries, real servers, and real faults."""
+"""Tools for your own tests: instant retries, jobs with no server, real servers, and real faults."""
 
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from resilience.attempts.config import instant_retries
     from resilience.devserver.proxy import FaultProxy
     from resilience.devserver.stack import LocalStack
+    from resilience.testing.fake import FakeJobs, StartedJob, fake_jobs
 else:
     __getattr__ = lazy_names(
         __name__,
@@ -15,7 +16,8 @@ else:
             "attempts.config": "instant_retries",
             "devserver.proxy": "FaultProxy",
             "devserver.stack": "LocalStack",
+            "testing.fake": "FakeJobs StartedJob fake_jobs",
         },
     )
 
-__all__ = ["FaultProxy", "LocalStack", "instant_retries"]
+__all__ = ["FakeJobs", "FaultProxy", "LocalStack", "StartedJob", "fake_jobs", "instant_retries"]

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from resilience import settings
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job
+from resilience.policy.values import suggest
 from resilience.settings.django_setup import VARIABLE, set_up_django
 from resilience.telemetry.redaction import redact
 from resilience.temporal.sdk_internals import ACTIVITY, WORKFLOW
@@ -29,8 +30,17 @@ class Found:
         workflows = {name: workflow for name, workflow in self.workflows.items() if name}
         return workflows | {unit: unit for unit in settings.current().units.named} | self.jobs
 
+    def queues(self, only: Sequence[str] = ()) -> list[str]:
+        """The task queues that it needs a worker on, or those of them that were asked for."""
+        named = [job.queue for thing in self.jobs.values() if (job := Job.of(thing)) and job.queue]
+        known = list(dict.fromkeys([settings.current().temporal.task_queue, *named]))
+        for queue in only:
+            if queue not in known:
+                raise SetupError(f"nothing here runs on the queue {queue}; {suggest(queue, known)}")
+        return list(dict.fromkeys(only)) or known
+
     @property
-    def activity_modules(self) -> set[str]:
+    def passthrough_modules(self) -> set[str]:
         """Modules that Temporal's sandbox need not load again, since no workflow is in them."""
         homes = {workflow.__module__ for workflow in self.workflows.values()}
         modules = {activity.__module__ for activity in (self.activities | self.jobs).values()}

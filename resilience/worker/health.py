@@ -29,7 +29,7 @@ class Health:
     """Answers a worker's liveness and readiness probes."""
 
     def __init__(self, stop: asyncio.Event) -> None:
-        self.worker: Worker | None = None
+        self.workers: list[Worker] = []
         self._stop = stop
         self._postgres = Server() if settings.current().postgres.url else None
         self._loop = asyncio.get_running_loop()
@@ -57,7 +57,11 @@ class Health:
             self._checked[1].done() and monotonic() - self._checked[0] > 1
         ):
             self._checked = (monotonic(), asyncio.ensure_future(self._check_servers()))
-        polling = self.worker and self.worker.is_running and not self._stop.is_set()
+        polling = (
+            self.workers
+            and all(each.is_running for each in self.workers)
+            and not self._stop.is_set()
+        )
         return await self._checked[1] | {"polling": "ok" if polling else "starting or stopping"}
 
     async def _check_servers(self) -> dict[str, str]:
@@ -67,9 +71,9 @@ class Health:
         return dict(zip(checks, await asyncio.gather(*map(_verdict, checks.values())), strict=True))
 
     async def _temporal(self) -> str:
-        if self.worker is None:
+        if not self.workers:
             return "not connected"
-        service = self.worker.client.service_client
+        service = self.workers[0].client.service_client
         return (
             "ok"
             if await service.check_health(timeout=timedelta(seconds=CHECK_TIMEOUT))

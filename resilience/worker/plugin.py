@@ -1,8 +1,10 @@
 """`ResiliencePlugin`."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from temporalio.client import Client, ClientConfig
 from temporalio.plugin import SimplePlugin
@@ -16,8 +18,10 @@ from resilience.jobs.runtime.catalog import Catalog
 from resilience.retry.decorator import parts_of
 from resilience.telemetry.tracing import with_temporal_tracing
 from resilience.temporal.activity_host import check_activity
+from resilience.temporal.connection import PLUGIN_NAME
 from resilience.temporal.converter import with_pydantic_support
 from resilience.worker.interceptor import ResilienceInterceptor
+from resilience.worker.lifespan import Lifespan
 from resilience.worker.runtime import WorkerRuntime, our_workflows
 
 
@@ -35,8 +39,9 @@ class ResiliencePlugin(SimplePlugin):
         )
         self._jobs = None if jobs is None else [_job_of(function) for function in jobs]
         self._queues: dict[str, str] = {}
+        self._lifespans = WeakKeyDictionary[asyncio.AbstractEventLoop, Lifespan]()
         super().__init__(
-            "resilience", data_converter=with_pydantic_support, workflow_runner=_with_passthrough
+            PLUGIN_NAME, data_converter=with_pydantic_support, workflow_runner=_with_passthrough
         )
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
@@ -77,7 +82,8 @@ class ResiliencePlugin(SimplePlugin):
         *_, ours = (
             each for each in config["interceptors"] if isinstance(each, ResilienceInterceptor)
         )
-        async with ours.runtime.running(worker, config["client"]):
+        lifespan = self._lifespans.setdefault(asyncio.get_running_loop(), Lifespan())
+        async with ours.runtime.running(worker, config["client"], lifespan):
             await next(worker)
 
     @property

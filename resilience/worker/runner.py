@@ -2,11 +2,7 @@
 
 import asyncio
 import logging
-import os
-import signal
-import subprocess
-import sys
-import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from datetime import timedelta
@@ -24,7 +20,7 @@ from resilience.policy.faults import is_transient
 from resilience.telemetry import log
 from resilience.telemetry.exporters import set_up_exporters
 from resilience.telemetry.redaction import Redacted
-from resilience.temporal.connection import connect_options
+from resilience.temporal.connection import client_plugins, connect_options, plugins
 from resilience.worker.discovery import Found
 from resilience.worker.health import Health, serving
 from resilience.worker.plugin import ResiliencePlugin
@@ -33,7 +29,7 @@ CANCELLATION_GRACE = 4.0
 """How long work that was cancelled at the end of the grace period has to stop."""
 
 
-async def run_worker(found: Found, stop: asyncio.Event) -> bool:
+async def run_worker(found: Found, queues: Sequence[str], stop: asyncio.Event) -> bool:
     """Work until `stop` is set. Returns False if some work would not end."""
     table, health = settings.current().worker, Health(stop)
     set_up_exporters(scraped=table.health_port is not None)
@@ -42,67 +38,76 @@ async def run_worker(found: Found, stop: asyncio.Event) -> bool:
         if table.health_port
         else nullcontext()
     ):
-        return await _work(found, stop, health)
+        return await _work(found, queues, stop, health)
 
 
-async def _work(found: Found, stop: asyncio.Event, health: Health) -> bool:
-    client = await _connect(ResiliencePlugin(found.jobs.values()), stop)
-    if client is None:
+async def _work(found: Found, queues: Sequence[str], stop: asyncio.Event, health: Health) -> bool:
+    """One of the SDK's workers for each queue. If one fails, they all stop."""
+    plugin, grace = ResiliencePlugin(found.jobs.values()), settings.current().worker.shutdown_grace
+    if (client := await _connect(stop)) is None:
         return True
+    workers = health.workers = [_worker(client, queue, found, plugin) for queue in queues]
+    runs = {worker: asyncio.create_task(worker.run()) for worker in workers}
+    for run in runs.values():
+        run.add_done_callback(lambda _: stop.set())
+    # The lifespan and the schedules come first.
+    while not (all(worker.is_running for worker in workers) or stop.is_set()):
+        await asyncio.sleep(0.01)
+    if all(worker.is_running for worker in workers):
+        log.info(
+            "worker.started",
+            task_queue=",".join(queues),
+            jobs=len(found.jobs),
+            workflows=len(found.workflows),
+            activities=len(found.activities),
+        )
+    await stop.wait()
+    stopping = [asyncio.create_task(worker.shutdown()) for worker in workers if worker.is_running]
+    for worker, run in runs.items():
+        if not (worker.is_running or worker.is_shutdown):
+            run.cancel()
+    if stopping:
+        log.info("worker.stopping", grace=grace)
+    if (await asyncio.wait(runs.values(), timeout=grace + CANCELLATION_GRACE))[1]:
+        log.error("worker.abandoned_work")
+        return False
+    for run in runs.values():
+        with suppress(asyncio.CancelledError):
+            run.result()
+    if stopping:
+        log.info("worker.stopped")
+    return True
+
+
+def _worker(client: Client, queue: str, found: Found, plugin: ResiliencePlugin) -> Worker:
     current = settings.current()
-    table = current.worker
-    restrictions = SandboxRestrictions.default.with_passthrough_modules(*found.activity_modules)
-    worker = health.worker = Worker(
+    table, is_main = current.worker, queue == current.temporal.task_queue
+    restrictions = SandboxRestrictions.default.with_passthrough_modules(*found.passthrough_modules)
+    return Worker(
         client,
-        task_queue=current.temporal.task_queue,
-        workflows=list(found.workflows.values()),
-        activities=list(found.activities.values()),
+        task_queue=queue,
+        workflows=list(found.workflows.values()) if is_main else [],
+        activities=list(found.activities.values()) if is_main else [],
+        # Ours comes last, so that it sees the converter and the versioning of the others.
+        plugins=[*(each for each in plugins() if each not in client_plugins()), plugin],
         workflow_runner=SandboxedWorkflowRunner(restrictions=restrictions),
         activity_executor=ThreadPoolExecutor(2 * table.concurrency),
         max_concurrent_activities=table.concurrency,
         max_concurrent_local_activities=table.concurrency,
         graceful_shutdown_timeout=timedelta(seconds=table.shutdown_grace),
     )
-    running = asyncio.create_task(worker.run())
-    running.add_done_callback(lambda _: stop.set())
-    while not (worker.is_running or stop.is_set()):  # the lifespan and the schedules come first
-        await asyncio.sleep(0.01)
-    if not worker.is_running:
-        running.cancel()
-        with suppress(asyncio.CancelledError):
-            await running
-        return True
-    log.info(
-        "worker.started",
-        task_queue=worker.task_queue,
-        jobs=len(found.jobs),
-        workflows=len(found.workflows),
-        activities=len(found.activities),
-    )
-    await stop.wait()
-    if not running.done():
-        log.info("worker.stopping", grace=table.shutdown_grace)
-        stopping = asyncio.create_task(worker.shutdown())
-        await asyncio.wait([running, stopping], timeout=table.shutdown_grace + CANCELLATION_GRACE)
-    if not running.done():
-        log.error("worker.abandoned_work")
-        return False
-    await running
-    log.info("worker.stopped")
-    return True
 
 
-async def _connect(plugin: ResiliencePlugin, stop: asyncio.Event) -> Client | None:
+async def _connect(stop: asyncio.Event) -> Client | None:
     """Wait for Temporal, however long it takes. None if told to stop first."""
     options = connect_options()
     address, warned = options["target_host"], False
     forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
     logs = LoggingConfig(LoggingConfig.default.filter, forwarding)
     runtime = Runtime(telemetry=TelemetryConfig(logging=logs))
-    plugins = [*options.pop("plugins", ()), plugin]
     while not stop.is_set():
         try:
-            client = await Client.connect(**options, plugins=plugins, runtime=runtime)
+            client = await Client.connect(**options, plugins=client_plugins(), runtime=runtime)
             request = DescribeNamespaceRequest(namespace=client.namespace)
             await client.workflow_service.describe_namespace(request)
         except (RuntimeError, RPCError) as error:
@@ -118,29 +123,3 @@ async def _connect(plugin: ResiliencePlugin, stop: asyncio.Event) -> Client | No
         else:
             return client
     return None
-
-
-REFUSED = 2
-
-
-def supervise(count: int) -> int:
-    """Run workers until told to stop. One that dies is replaced, unless its settings were refused."""
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    workers = [_start(index) for index in range(count)]
-    while not stop.wait(0.5) and REFUSED not in (worker.poll() for worker in workers):
-        for index, worker in enumerate(workers):
-            if worker.returncode not in (None, REFUSED):
-                log.error("worker.replaced", exit_code=worker.returncode)
-                workers[index] = _start(index)
-    for worker in workers:
-        worker.terminate()
-    return max(0 if (code := worker.wait()) == -signal.SIGTERM else abs(code) for worker in workers)
-
-
-def _start(index: int) -> subprocess.Popen[bytes]:
-    environment = dict(os.environ)
-    if port := settings.current().worker.health_port:
-        environment["RESILIENCE_WORKER__HEALTH_PORT"] = str(port + index)
-    return subprocess.Popen([sys.executable, "-m", "resilience", "worker"], env=environment)

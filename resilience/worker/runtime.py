@@ -6,8 +6,6 @@ import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
     closing,
@@ -31,13 +29,12 @@ from resilience.jobs.runtime.batch import Batches
 from resilience.jobs.runtime.catalog import Catalog
 from resilience.jobs.runtime.executor import Capacity
 from resilience.jobs.runtime.supervisor import Supervisor
+from resilience.jobs.scheduling.declaration import declared
+from resilience.jobs.scheduling.sync import keep_armed, sync
 from resilience.jobs.starter import Starter
 from resilience.jobs.workflows.job import workflows_for
 from resilience.jobs.workflows.map import map_workflows
-from resilience.policy.values import load
-from resilience.retry.decorator import resilient
-from resilience.schedules.declaration import declared
-from resilience.schedules.sync import keep_armed, sync
+from resilience.retry.decorator import ours
 from resilience.schedules.triggers import Custom
 from resilience.settings.schedule_tables import UnitsTable
 from resilience.telemetry import log
@@ -45,6 +42,7 @@ from resilience.temporal.activity_host import WorkerState
 from resilience.temporal.heartbeats import Heartbeats
 from resilience.temporal.sdk_internals import WORKFLOW, heartbeat_recorder
 from resilience.temporal.starting import note_worker
+from resilience.worker.lifespan import Lifespan
 
 DEFAULT_SLOTS = 100
 # For a worker with jobs: the SDK's default, and what we put in its place.
@@ -71,19 +69,25 @@ class WorkerRuntime:
         # Units and schedules are not for a worker that has only the user's activities.
         jobs = list(jobs)
         only_activities = bool(config.get("activities")) and not (jobs or config.get("workflows"))
-        has_units = current.speaks_for(self._task_queue) and not only_activities
-        catalog = Catalog(jobs, current.units if has_units else UnitsTable.model_validate({}))
+        # A worker on the queue that some jobs name helps the main one, which has the rest.
+        main = current.temporal.task_queue
+        only_helps = self._task_queue != main and any(job.queue == self._task_queue for job in jobs)
+        main = main if only_helps else self._task_queue
+        has_units = current.speaks_for(main) and not only_activities
+        units = current.units if has_units else UnitsTable.model_validate({})
+        catalog = Catalog(jobs, units, self._task_queue, only_helps=only_helps)
         catalog.prepare()
         workflows = {getattr(cls, WORKFLOW).name: cls for cls in config.get("workflows", ())}
         for name in workflows.keys() & set(catalog.names):
             raise SetupError(f"a workflow and a job or unit are both named {name}; rename one")
-        ours = {
-            name: catalog.jobs[name].source if name in catalog.jobs else name
-            for name in catalog.names
-        }
         workflows.pop(None, None)
-        self.schedules = [] if only_activities else declared(self._task_queue, workflows | ours)
-        catalog.schedules = {s.id: runs for s in self.schedules if (runs := s.for_its_runs())}
+        startable: dict[str, Any] = workflows | {name: name for name in units.named}
+        startable |= {name: job.source for name, job in catalog.jobs.items()}
+        known = [] if only_activities else declared(main, startable, is_complete=not only_helps)
+        catalog.add_schedules(known)
+        self.schedules = [
+            each for each in known if not only_helps or each.options.task_queue == self._task_queue
+        ]
         self.state = WorkerState(_slots(config))
         self._activities = JobActivities(catalog, Capacity(self.state))
 
@@ -106,18 +110,21 @@ class WorkerRuntime:
         activities: list[Any] = [
             self._activities.begin,
             self._activities.step,
+            self._activities.give_up,
             batches.run,
             start_shards,
             cancel_shards,
         ]
         config["workflows"] = [*config.get("workflows", ()), *workflows]
         config["activities"] = [*config.get("activities", ()), *activities]
-        for option, (default, ours) in _TUNING.items():
+        for option, (default, tuned) in _TUNING.items():
             if names and config.get(option) == default:
-                config[option] = ours  # type: ignore[literal-required]
+                config[option] = tuned  # type: ignore[literal-required]
 
     @asynccontextmanager
-    async def running(self, worker: Worker, client: Client) -> AsyncIterator[None]:
+    async def running(
+        self, worker: Worker, client: Client, lifespan: Lifespan
+    ) -> AsyncIterator[None]:
         capacity = self._activities.capacity
         _detach_forks_from_signals()
         async with AsyncExitStack() as cleanup:
@@ -133,11 +140,9 @@ class WorkerRuntime:
             in_background(self._activities.supervisor.watch())
             in_background(capacity.release_unused())
             in_background(self.state.recalls.run(client))
-            capacity.shared = await enter_lifespan(cleanup)
+            capacity.shared = await cleanup.enter_async_context(lifespan.entered())
             if self.schedules:
-                changes = await resilient(sync, name="sync_schedules", uses=())(
-                    client, self.schedules
-                )
+                changes = await ours(sync, "sync_schedules")(client, self.schedules)
                 log.info("schedules.synced", **Counter[str](changes.values()))
             for schedule in self.schedules:
                 if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
@@ -188,21 +193,3 @@ def _versioning(config: WorkerConfig) -> VersioningBehavior:
 async def _cancel(task: "asyncio.Task[None]") -> None:
     task.cancel()
     await asyncio.wait([task], timeout=1)
-
-
-async def enter_lifespan(cleanup: AsyncExitStack) -> object:
-    current = settings.current()
-    if current.worker.lifespan is None:
-        return None
-    try:
-        make = load(current.worker.lifespan)
-    except ValueError as error:
-        raise current.refuse(("worker", "lifespan"), str(error)) from None
-    context = make() if callable(make) else make
-    if isinstance(context, AbstractAsyncContextManager):
-        return await cleanup.enter_async_context(context)
-    if isinstance(context, AbstractContextManager):
-        return cleanup.enter_context(context)
-    raise current.refuse(
-        ("worker", "lifespan"), "should name a function that returns a context manager"
-    )

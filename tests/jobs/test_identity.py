@@ -57,7 +57,7 @@ async def test_an_equal_input_commits_once_after_temporal_has_forgotten_it(
     lineage = messages.text(messages.pack(Lineage(queue, 0)))
     for order in orders:
         async with working(charge := release(type(order))):
-            submission = replace(Submission.of(charge, order, None, None), lineage=lineage)
+            submission = replace(Submission.of(charge, order, {}), lineage=lineage)
             await jobs._backend.start(submission)
             await jobs.handle(submission.id).result()
     assert rows() == [7, 8]

@@ -17,9 +17,9 @@ from resilience import (
     schedule,
     settings,
 )
-from resilience.schedules.declaration import declared
-from resilience.schedules.overview import overview
-from resilience.schedules.sync import owned, sync
+from resilience.jobs.client.schedule_overview import overview
+from resilience.jobs.scheduling.declaration import declared
+from resilience.jobs.scheduling.sync import owned, sync
 from tests.waiting import eventually, until
 
 

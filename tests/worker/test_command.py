@@ -118,3 +118,19 @@ async def test_local_runs_servers_that_other_commands_find(project):
     assert address()["source"] == "default"
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(local["value"].split(":"))
+
+
+def test_reload_restarts_on_a_change_and_waits_out_a_broken_file(served):
+    def version(body):
+        served.write("activities.py", f"from resilience import job\n@job\ndef which(): {body}")
+
+    version("return 1")
+    worker = served.worker("--reload")
+    version("return (")
+    worker.wait_for("worker.waiting_for_a_change")
+    version("return 2")
+    until(lambda: len(worker.events("worker.started")) == 2)
+    assert served.run("run", "which", "--wait").stdout == "2\n"
+    worker.terminate()
+    assert worker.wait(20) == 0
+    assert len(worker.events("worker.stopped")) == 2

@@ -16,7 +16,7 @@ from resilience._internal.codec.comparison import difference
 from resilience._internal.codec.identity import canonical
 from resilience._internal.codec.records import fields_of, is_record, types_in, unset_nones
 
-_LOSSLESS = ConfigDict(
+LOSSLESS = ConfigDict(
     ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
 )
 _LONG_NUMBER = re.compile(r"\d[\d.]{15}")
@@ -30,7 +30,7 @@ class Changed(ValueError):
 class Codec:
     """Writes and reads the values of one annotation."""
 
-    def __init__(self, annotation: Any, config: ConfigDict | None = _LOSSLESS) -> None:
+    def __init__(self, annotation: Any, config: ConfigDict | None = LOSSLESS) -> None:
         self.annotation = annotation
         try:
             self.adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)

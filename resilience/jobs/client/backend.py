@@ -1,6 +1,7 @@
 """Each operation on jobs, tried once, against Temporal and the table together."""
 
 import asyncio
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -16,15 +17,17 @@ from resilience.errors import JobConflict, JobNotFound, Transient
 from resilience.jobs import history, messages
 from resilience.jobs.history import Record
 from resilience.jobs.messages import Lineage, Resumption
+from resilience.jobs.options import checked_id
 from resilience.jobs.outbox.table import (
     JobTable,
     dump_context,
     load_context,
     status_of,
 )
-from resilience.jobs.request import Submission, Target, checked_id, on_another_queue
+from resilience.jobs.request import Submission, on_another_queue
 from resilience.jobs.starter import Starter
 from resilience.jobs.status import JobState, JobStatus
+from resilience.jobs.target import Target
 from resilience.policy.faults import is_transient
 from resilience.postgres.adapters.callers import Caller, Row
 from resilience.temporal.connection import is_not_found
@@ -56,7 +59,15 @@ class Backend(Starter):
             table.close()
 
     async def enqueue(self, job: Submission, connection: Caller | None = None) -> JobStatus:
-        """With a sync connection and no client of the user's, it never suspends."""
+        return await self.insert(await self.with_headers(job), connection)
+
+    async def with_headers(self, job: Submission) -> Submission:
+        """With those that this client's interceptors would add, since a worker will start it."""
+        start = await self.rehearse(job)
+        return replace(job, headers={**start.headers, **job.headers}) if start else job
+
+    async def insert(self, job: Submission, connection: Caller | None) -> JobStatus:
+        """With a sync connection, it never suspends."""
 
         async def ask(query: str, **parameters: object) -> list[Row]:
             if connection is None:
@@ -65,19 +76,18 @@ class Backend(Starter):
 
         if connection is not None:
             await self.table.prepare(connection)
-        start = await self.rehearse(job)
         columns = {
             "name": job.target.name,
             "input": job.input,
             "lineage": job.lineage,
-            "trace": dump_context({**(start.headers if start else {}), **job.headers}),
+            "trace": dump_context(job.headers, job.options),
         }
-        queue = job.task_queue or self.task_queue
-        for row in await ask("insert", id=job.id, task_queue=queue, delay=job.delay, **columns):
+        queue, delay = job.options.task_queue or self.task_queue, job.options.delay
+        for row in await ask("insert", id=job.id, task_queue=queue, delay=delay, **columns):
             return JobStatus(job.id, job.target.name, JobState.CREATED, row["created_at"])
         for row in await ask("confirm", id=job.id):
             job.check_same_as(row["name"], row["input"])
-            if row["task_queue"] != queue:
+            if row["task_queue"] not in (queue, self.task_queue):
                 raise on_another_queue(job.id, row["task_queue"])
             return status_of(row)
         raise Transient("a job with this id was pruned just now")
@@ -110,6 +120,29 @@ class Backend(Starter):
         )
         return replace(record, status=replace(record.status, problem=problem))
 
+    async def with_successor(self, status: JobStatus) -> JobStatus:
+        """With `retried_as`, as far as the servers answer."""
+        if status.state in RETRYABLE:
+            ids = [retry_id(status.id, 1)]
+            if earlier := re.fullmatch(r"(.+)-retry-(\d{1,9})", status.id):
+                ids.insert(0, retry_id(earlier[1], int(earlier[2]) + 1))
+            for id in ids:
+                if await self.exists(id):
+                    return replace(status, retried_as=id)
+        return status
+
+    async def exists(self, id: str) -> bool:
+        with suppress(RPCError, RuntimeError, TimeoutError):
+            async with asyncio.timeout(READ_TIMEOUT / 4):
+                return bool(await (await self.temporal()).get_workflow_handle(id).describe())
+        try:
+            async with asyncio.timeout(READ_TIMEOUT):
+                return await self.row(id) is not None
+        except Exception as error:
+            if not is_transient(error):
+                raise
+            return False
+
     async def row(self, id: str) -> Row | None:
         rows = await self.table.query("get", id=id) if self.has_table else []
         return rows[0] if rows else None
@@ -130,10 +163,10 @@ class Backend(Starter):
         if not (is_repeat and await history.was_signalled(handle, signal)):
             raise JobConflict(f"the job {id} can't be resumed: it has already {state.lower()}")
 
-    async def cancel(self, id: str) -> None:
+    async def cancel(self, id: str, *, force: bool = False) -> None:
         """A job that has ended is left as it is."""
         try:
-            if await self.cancel_started(checked_id(id)):
+            if await self.cancel_started(checked_id(id), force=force):
                 return
             unreachable = None
         except (RPCError, RuntimeError) as error:
@@ -143,36 +176,31 @@ class Backend(Starter):
         if unreachable:
             raise unreachable
         if not (await self.record(id)).status.state.is_final:
-            await self.cancel_started(id)  # it left the outbox in between
+            await self.cancel_started(id, force=force)  # it left the outbox in between
 
     async def successor(self, id: str) -> Submission:
         """The job that retries this one. Its id follows from ours, so asking twice starts one."""
         record = await self.record(id)
         status = record.status
         check_retryable(status)
-        codec = codec_for(Lineage)
-        lineage = (
-            codec.decode(record.lineage)
-            if record.lineage
-            else Lineage(id, status.created_at.timestamp())
+        next_id, lineage = successor_of(id, record.inherited())
+        first, filled = await self.started_with(id, status.name)
+        text = codec_for(Lineage).encode(replace(lineage, inputs=lineage.inputs | filled))
+        return Submission(
+            Target.of(status.name), next_id, first.input, first.options, text, first.headers
         )
-        next_id, lineage = successor_of(id, lineage)
+
+    async def started_with(self, id: str, name: str) -> tuple[history.Start, dict[str, str]]:
+        """Also the inputs whose generated defaults have been filled in."""
         client = await self.temporal()
         try:
             first = await history.started_with(client, id)
-            input, headers = first.input, first.headers
-            lineage = replace(
-                lineage,
-                inputs=lineage.inputs | await history.filled_inputs(client, id, status.name),
-            )
+            return first, await history.filled_inputs(client, id, name)
         except RPCError as error:
             if not (is_not_found(error) and (row := await self.row(id))):
                 raise
-            input, headers = row["input"], load_context(row["trace"])[1]
-        target = Target.of(status.name)
-        return Submission(
-            target, next_id, input, 0, codec.encode(lineage), record.task_queue, headers
-        )
+            _, headers, options = load_context(row["trace"], row["task_queue"])
+            return history.Start(name, row["input"], options, headers), {}
 
     async def past_failures(self, job: Submission, retries: int) -> Submission:
         """A child as its parent starts it after `retries` retries, each of which retries it too."""
@@ -180,7 +208,7 @@ class Backend(Starter):
             for _ in range(retries):
                 if (await self.record(job.id)).status.state not in RETRYABLE:
                     break
-                job = replace(await self.successor(job.id), target=job.target, delay=job.delay)
+                job = replace(await self.successor(job.id), target=job.target, options=job.options)
         return job
 
     async def retry(self, id: str) -> JobStatus:
@@ -213,4 +241,8 @@ def successor_of(id: str, lineage: Lineage) -> tuple[str, Lineage]:
             f"the job {id} began over {format_duration(kept)} ago, and its receipts may be gone"
         )
     lineage = replace(lineage, retries=lineage.retries + 1, attempt=1, elapsed=0, crashes=0)
-    return f"{lineage.root[:240]}-retry-{lineage.retries}", lineage
+    return retry_id(lineage.root, lineage.retries), lineage
+
+
+def retry_id(root: str, number: int) -> str:
+    return f"{root[:240]}-retry-{number}"

@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, overload
 
 from temporalio.client import Client
 
@@ -14,45 +14,93 @@ from resilience._internal.codec.records import special_types
 from resilience._internal.durations import DurationLike, seconds
 from resilience.attempts import identity
 from resilience.jobs import messages
-from resilience.jobs.client.backend import RETRYABLE, Backend, check_retryable
-from resilience.jobs.client.listing import listed
-from resilience.jobs.client.map_handle import MapHandle, retry_map
-from resilience.jobs.client.results import Outcomes
+from resilience.jobs.client.backend import RETRYABLE, check_retryable
+from resilience.jobs.client.listing import Filter, Moment, moment_of
+from resilience.jobs.client.map_handle import MapHandle
+from resilience.jobs.client.service import Service
+from resilience.jobs.definition import defined
 from resilience.jobs.map.protocol import MAP
-from resilience.jobs.map.uploading import SHARD_SUFFIX, numbered, start_map
-from resilience.jobs.request import (
-    NO_INPUT,
-    Submission,
-    Target,
-    checked_id,
-    new_id,
-    parents_retries,
-    startable_id,
-)
+from resilience.jobs.map.uploading import MapOptions, NewMap, numbered
+from resilience.jobs.options import RunOptions, checked_id
+from resilience.jobs.request import Submission, parents_retries
+from resilience.jobs.scheduling.declaration import ScheduleKeys, made_at_run_time
+from resilience.jobs.signatures import Async, LateInput, Named, NoInput, OneInput, Several, Untyped
 from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
+from resilience.jobs.target import NO_INPUT, Target
 from resilience.postgres.adapters.callers import caller_for
 
 T = TypeVar("T")
+V = TypeVar("V")
 
-Returning = Callable[..., Coroutine[Any, Any, T]]
 Delay = DurationLike | None
+Items: TypeAlias = Iterable[V] | AsyncIterable[V]
 
-PARALLELISM = 16
+
+class EnqueueOptions(RunOptions, total=False):
+    """What `enqueue` takes."""
+
+    connection: Any
+
+
+class JobHandle(Generic[T]):
+    """A job that has been started. Its methods are those of `Jobs`, for this job's id."""
+
+    def __init__(
+        self, jobs: "Jobs", id: str, target: Target | None, *, enqueued: bool = False
+    ) -> None:
+        self.id = id
+        self._enqueued = enqueued
+        self._jobs = jobs
+        self._target = target
+
+    async def result(self, timeout: Delay = None) -> T:
+        """Wait for the job, and return its result or raise `JobFailed`. A timeout leaves it running."""
+        target = self._target
+        make_room = identity.on_waiting_for_a_job.get()
+        timer = asyncio.get_running_loop().call_later(1, make_room) if make_room else None
+        try:
+            async with asyncio.timeout(None if timeout is None else seconds(timeout)):
+                json = await self._jobs._backend.wait(
+                    self.id, target.name if target else None, enqueued=self._enqueued
+                )
+        finally:
+            if timer:
+                timer.cancel()
+        result: T = messages.read_result(target.result if target else PLAIN, json, self.id)
+        return result
+
+    async def status(self) -> JobStatus:
+        return await self._jobs.status(self.id)
+
+    async def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
+        await self._jobs.resume(self.id, bookmark, payload, delay=delay)
+
+    async def cancel(self, *, force: bool = False) -> None:
+        await self._jobs.cancel(self.id, force=force)
+
+    async def retry(self) -> "JobHandle[T]":
+        return JobHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
+
+    def __repr__(self) -> str:
+        return f"JobHandle({self.id!r})"
 
 
 class Jobs:
     """The client for jobs. Every call is safe to repeat, and is retried under the policy."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.task_queue = backend.task_queue
-        self._backend = backend
-        self._outcomes = Outcomes(backend)
+    def __init__(self, service: Service) -> None:
+        self.task_queue = service.task_queue
+        self._service = service
 
     @classmethod
     def connect(cls, client: Client | None = None, *, task_queue: str | None = None) -> Self:
         """Connections open when first needed. With a worker's own `client`, jobs start eagerly."""
-        return cls(Backend(client, task_queue))
+        return cls(Service(client, task_queue))
+
+    @property
+    def _backend(self) -> Service:
+        return Service.stand_in or self._service
 
     async def temporal_client(self) -> Client:
         """The client that the calls go through, for what only Temporal's own API does."""
@@ -60,7 +108,7 @@ class Jobs:
 
     async def close(self) -> None:
         """Close the connections to the jobs table."""
-        self._backend.close()
+        self._service.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -70,89 +118,166 @@ class Jobs:
 
     @overload
     async def run(
-        self,
-        job: str | type | Target,
-        input: Any = ...,
-        *,
-        id: str | None = None,
-        delay: Delay = None,
-    ) -> "JobHandle[Any]": ...
+        self, job: Untyped, input: Any = ..., **options: Unpack[RunOptions]
+    ) -> JobHandle[Any]: ...
+    @overload
+    async def run(self, job: NoInput[Async[T]], **options: Unpack[RunOptions]) -> JobHandle[T]: ...
+    @overload
+    async def run(self, job: NoInput[T], **options: Unpack[RunOptions]) -> JobHandle[T]: ...
     @overload
     async def run(
-        self, job: Returning[T], input: Any = ..., *, id: str | None = None, delay: Delay = None
-    ) -> "JobHandle[T]": ...
+        self, job: OneInput[V, Async[T]], input: V, **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
     @overload
     async def run(
-        self, job: Callable[..., T], input: Any = ..., *, id: str | None = None, delay: Delay = None
-    ) -> "JobHandle[T]": ...
+        self, job: OneInput[V, T], input: V, **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
+    @overload
     async def run(
-        self, job: Any, input: Any = NO_INPUT, *, id: str | None = None, delay: Delay = None
-    ) -> "JobHandle[Any]":
-        """Start a job, a unit or a workflow, now or after a durable `delay`.
+        self, job: Several[Async[T]], input: Named, **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def run(
+        self, job: Several[T], input: Named, **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def run(
+        self, job: LateInput[Async[T]], input: Any, **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def run(
+        self, job: LateInput[T], input: Any, **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
+    async def run(
+        self, job: Any, input: Any = NO_INPUT, **options: Unpack[RunOptions]
+    ) -> JobHandle[Any]:
+        """Start a job, a unit or a workflow: now, after a durable `delay`, or `at` a moment.
 
         An id starts one job. With the same input you get that job again; with another, `JobConflict`.
         With no id, inside a job or a `@resilient` activity, it gets the same one in each attempt.
+        `priority`, from 1 (urgent) to 5, replaces the job's own.
         """
-        submission = await self._submission(job, input, id, delay)
+        submission = await self._submission(job, input, options)
         await with_retries("run", lambda: self._backend.start(submission))
         return JobHandle(self, submission.id, submission.target)
 
+    @overload
+    async def enqueue(
+        self, job: Untyped, input: Any = ..., **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[Any]: ...
+    @overload
+    async def enqueue(
+        self, job: NoInput[Async[T]], **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(self, job: NoInput[T], **options: Unpack[EnqueueOptions]) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(
+        self, job: OneInput[V, Async[T]], input: V, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(
+        self, job: OneInput[V, T], input: V, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(
+        self, job: Several[Async[T]], input: Named, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(
+        self, job: Several[T], input: Named, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(
+        self, job: LateInput[Async[T]], input: Any, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    @overload
+    async def enqueue(
+        self, job: LateInput[T], input: Any, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
+    async def enqueue(
+        self, job: Any, input: Any = NO_INPUT, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[Any]:
+        """Store a job, which runs if and only if `connection`'s transaction commits.
+
+        `connection` is psycopg's, asyncpg's or Django's, or SQLAlchemy's session or connection.
+        It needs no Temporal: a worker starts it. With no connection it is committed at once.
+        The other options are those of `run`.
+        """
+        connection = options.pop("connection", None)
+        submission = await self._submission(job, input, options)
+        if connection is None:
+            await with_retries("enqueue", lambda: self._backend.enqueue(submission))
+        else:
+            await self._backend.enqueue(submission, caller_for(connection))
+        return JobHandle(self, submission.id, submission.target, enqueued=True)
+
+    @overload
     async def map(
-        self,
-        job: Any,
-        items: Iterable[Any] | AsyncIterable[Any],
-        *,
-        id: str | None = None,
-        parallelism: int = PARALLELISM,
+        self, job: Untyped, items: Items[Any], **options: Unpack[MapOptions]
+    ) -> MapHandle[Any]: ...
+    @overload
+    async def map(
+        self, job: OneInput[V, Async[T]], items: Items[V], **options: Unpack[MapOptions]
+    ) -> MapHandle[T]: ...
+    @overload
+    async def map(
+        self, job: OneInput[V, T], items: Items[V], **options: Unpack[MapOptions]
+    ) -> MapHandle[T]: ...
+    @overload
+    async def map(
+        self, job: Several[Async[T]], items: Items[Named], **options: Unpack[MapOptions]
+    ) -> MapHandle[T]: ...
+    @overload
+    async def map(
+        self, job: Several[T], items: Items[Named], **options: Unpack[MapOptions]
+    ) -> MapHandle[T]: ...
+    @overload
+    async def map(
+        self, job: LateInput[Async[T]], items: Items[Any], **options: Unpack[MapOptions]
+    ) -> MapHandle[T]: ...
+    @overload
+    async def map(
+        self, job: LateInput[T], items: Items[Any], **options: Unpack[MapOptions]
+    ) -> MapHandle[T]: ...
+    async def map(
+        self, job: Any, items: Items[Any], **options: Unpack[MapOptions]
     ) -> MapHandle[Any]:
         """Run a job for each of many small items, each with its own retries and outcome.
 
         It returns once every item is stored in Temporal; if `items` raises, none runs.
         `parallelism` is how many shards of up to 1,000 items run at once, over all workers.
         """
-        target = Target.of(job)
-        parent, retries = identity.running.get() if id is None else None, parents_retries(id)
-        id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)
-        id, is_new = await start_map(
-            self._backend, target, id, numbered(target, items), parallelism, parent=parent
-        )
-        for _ in range(0 if is_new else retries):
+        new, backend = NewMap.of(Target.of(job), options), self._backend
+        parent = identity.running.get() if options.get("id") is None else None
+        id, is_new = await backend.start_map(new, numbered(new.target, items), parent)
+        for _ in range(parent.retries if parent and not is_new else 0):
             if (await self.status(id)).state in RETRYABLE:
-                id = await retry_map(self._backend, id)
-        return MapHandle(self, id, target)
+                id = await backend.retry_map(id)
+        return MapHandle(self, id, new.target)
 
-    async def _submission(self, job: Any, input: Any, id: str | None, delay: Delay) -> Submission:
-        submission = Submission.of(job, input, id, delay)
-        if retries := parents_retries(id):
+    async def _submission(self, job: Any, input: Any, options: RunOptions) -> Submission:
+        submission = Submission.of(job, input, options)
+        if retries := parents_retries(options.get("id")):
             return await with_retries(
                 "run", partial(self._backend.past_failures, submission, retries)
             )
         return submission
 
-    def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
-        """For a map that was started earlier. With `job`, its results are typed."""
-        return MapHandle(self, checked_id(id), None if job is None else Target.of(job))
+    async def schedule(
+        self, name: str, job: Any, input: Any = NO_INPUT, **keys: Unpack[ScheduleKeys]
+    ) -> None:
+        """Make a schedule, or change the one of this name: `schedule("ada", report, 7, at="8:00")`.
 
-    async def enqueue(
-        self,
-        job: Any,
-        input: Any = NO_INPUT,
-        *,
-        connection: Any = None,
-        id: str | None = None,
-        delay: Delay = None,
-    ) -> "JobHandle[Any]":
-        """Store a job, which runs if and only if `connection`'s transaction commits.
-
-        `connection` is psycopg's, asyncpg's or Django's, or SQLAlchemy's session or connection.
-        It needs no Temporal: a worker starts it. With no connection it is committed at once.
+        `keys` are those of `[schedules.NAME]`. It lasts until `unschedule`, whatever is deployed.
         """
-        submission = await self._submission(job, input, id, delay)
-        if connection is None:
-            await with_retries("enqueue", lambda: self._backend.enqueue(submission))
-        else:
-            await self._backend.enqueue(submission, caller_for(connection))
-        return JobHandle(self, submission.id, submission.target, enqueued=True)
+        made = made_at_run_time(name, self.task_queue, job, input, keys)
+        await with_retries("run", partial(self._backend.schedule, made))
+
+    async def unschedule(self, name: str) -> bool:
+        """Delete a schedule that `schedule` made, and return whether there was one."""
+        name = checked_id(name, "a schedule's name")
+        return await with_retries("cancel", partial(self._backend.unschedule, name))
 
     async def resume(
         self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None
@@ -173,17 +298,24 @@ class Jobs:
         A caller that polls can pass `retry=False`, so that an outage does not fill its log.
         """
         read = partial(self._backend.record, id)
-        return (await (with_retries("status", read) if retry else read())).readable_status()
+        record = await (with_retries("status", read) if retry else read())
+        return await self._backend.with_successor(record.readable_status())
 
-    async def cancel(self, id: str) -> None:
-        """Ask a job to stop. One that has ended, or ends first, is left as it is."""
-        await with_retries("cancel", lambda: self._backend.cancel(id))
+    async def cancel(self, id: str, *, force: bool = False) -> None:
+        """Ask a job to stop. One that has ended, or ends first, is left as it is.
 
-    async def retry(self, id: str) -> "JobHandle[Any]":
+        `force` ends its workflow at once, with no worker and no cleanup.
+        """
+        backend = self._backend
+        await with_retries("cancel", lambda: backend.cancel(id, force=force))
+        if force and (await with_retries("status", partial(backend.record, id))).status.name == MAP:
+            await with_retries("cancel", partial(backend.stop_shards, id))
+
+    async def retry(self, id: str) -> JobHandle[Any]:
         """Start a linked job where a failed or cancelled one stopped. Committed work is not redone."""
         if (status := await self.status(id)).name == MAP:
             check_retryable(status)
-            return self.handle(await retry_map(self._backend, id))
+            return self.handle(await self._backend.retry_map(id))
         successor = await with_retries("retry", lambda: self._backend.retry(id))
         return self.handle(successor.id)
 
@@ -192,54 +324,28 @@ class Jobs:
         *,
         name: str | None = None,
         state: JobState | str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
         limit: int | None = 100,
     ) -> AsyncIterator[JobStatus]:
-        """This task queue's jobs, newest first, with errors but no results or details."""
-        return listed(self._backend, name, JobState(state.upper()) if state else None, limit)
+        """The jobs of this task queue and of the imported jobs' queues, with errors but no results.
 
-    def handle(self, id: str, job: Any = None) -> "JobHandle[Any]":
+        `since` and `until` bound when they were created: each is a time, or a duration ago.
+        """
+        queues = {self.task_queue, *(job.queue for job in defined.values() if job.queue)}
+        wanted = Filter(
+            sorted(queues),
+            [name] if name else None,
+            [JobState(state.upper())] if state else tuple(JobState),
+            moment_of(since, "since"),
+            moment_of(until, "until"),
+        )
+        return self._backend.listed(wanted, limit)
+
+    def handle(self, id: str, job: Any = None) -> JobHandle[Any]:
         """For a job that was started earlier. With `job`, its result is typed."""
         return JobHandle(self, checked_id(id), None if job is None else Target.of(job))
 
-
-class JobHandle(Generic[T]):
-    """A job that has been started. Its methods are those of `Jobs`, for this job's id."""
-
-    def __init__(
-        self, jobs: Jobs, id: str, target: Target | None, *, enqueued: bool = False
-    ) -> None:
-        self.id = id
-        self._enqueued = enqueued
-        self._jobs = jobs
-        self._target = target
-
-    async def result(self, timeout: Delay = None) -> T:
-        """Wait for the job, and return its result or raise `JobFailed`. A timeout leaves it running."""
-        target = self._target
-        make_room = identity.on_waiting_for_a_job.get()
-        timer = asyncio.get_running_loop().call_later(1, make_room) if make_room else None
-        try:
-            async with asyncio.timeout(None if timeout is None else seconds(timeout)):
-                json = await self._jobs._outcomes.wait(
-                    self.id, target.name if target else None, enqueued=self._enqueued
-                )
-        finally:
-            if timer:
-                timer.cancel()
-        result: T = messages.read_result(target.result if target else PLAIN, json, self.id)
-        return result
-
-    async def status(self) -> JobStatus:
-        return await self._jobs.status(self.id)
-
-    async def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
-        await self._jobs.resume(self.id, bookmark, payload, delay=delay)
-
-    async def cancel(self) -> None:
-        await self._jobs.cancel(self.id)
-
-    async def retry(self) -> "JobHandle[T]":
-        return JobHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
-
-    def __repr__(self) -> str:
-        return f"JobHandle({self.id!r})"
+    def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
+        """For a map that was started earlier. With `job`, its results are typed."""
+        return MapHandle(self, checked_id(id), None if job is None else Target.of(job))

@@ -1,57 +1,98 @@
 """Lists jobs: those in the outbox, then Temporal's, then those that only the archive remembers."""
 
+import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import islice
 
+from temporalio.client import Client, WorkflowExecution
 from temporalio.common import RawValue
 from temporalio.service import RPCError
 
-from resilience.errors import UnreadablePayload
+from resilience._internal.durations import DurationLike, seconds
+from resilience.errors import InvalidInput, UnreadablePayload
 from resilience.jobs import history
 from resilience.jobs.client.backend import Backend
 from resilience.jobs.map.protocol import SHARD
 from resilience.jobs.outbox.table import status_of
+from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
 
 PAGE = 200
+PAGES_PER_SECOND = 5
+"""Temporal Cloud allows a namespace 30 visibility calls a second, and its web UI needs some."""
+AT_ONCE = 16
+"""How many failed jobs' errors are read together."""
+
+Moment = datetime | DurationLike
+"""A time, or how long ago."""
 
 
-async def listed(
-    backend: Backend, name: str | None, state: JobState | None, limit: int | None
-) -> AsyncIterator[JobStatus]:
-    states = [state] if state else list(JobState)
+@dataclass(frozen=True)
+class Filter:
+    """Which jobs to list. `since` and `until` bound when they were created."""
+
+    queues: Sequence[str]
+    names: Sequence[str] | None = None
+    states: Sequence[JobState] = tuple(JobState)
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def accepts(self, job: JobStatus) -> bool:
+        return (
+            job.state in self.states
+            and (self.names is None or job.name in self.names)
+            and (self.since is None or job.created_at >= self.since)
+            and (self.until is None or job.created_at < self.until)
+        )
+
+
+def moment_of(given: Moment | None, what: str) -> datetime | None:
+    if isinstance(given, datetime) and given.utcoffset() is None:
+        raise InvalidInput(f"{what} should have a time zone")
+    if given is None or isinstance(given, datetime):
+        return given
+    try:
+        return datetime.now(UTC) - timedelta(seconds=seconds(given))
+    except ValueError as error:
+        raise InvalidInput(f"{what} is not a datetime, so it {error}") from None
+
+
+async def listed(backend: Backend, wanted: Filter, limit: int | None) -> AsyncIterator[JobStatus]:
     size = min(limit or PAGE, PAGE)
     seen: set[str] = set()
     for source in (
-        _from_table(backend, name, [s for s in states if s is JobState.CREATED], size),
-        _from_temporal(backend, name, states, size),
-        _from_table(backend, name, [s for s in states if s.is_final], size),
+        _from_table(backend, wanted, [s for s in wanted.states if s is JobState.CREATED], size),
+        _from_temporal(backend, wanted, size),
+        _from_table(backend, wanted, [s for s in wanted.states if s.is_final], size),
     ):
-        async for status in source:
+        async for statuses in source:
+            new = (status for status in statuses if status.id not in seen)
+            for status in await _in_turns(map(backend.with_successor, new)):
+                if len(seen) != limit and status.id not in seen:
+                    seen.add(status.id)
+                    yield status
             if len(seen) == limit:
                 return
-            if status.id not in seen:
-                seen.add(status.id)
-                yield status
 
 
 async def page(
-    backend: Backend,
-    names: Sequence[str],
-    states: Sequence[JobState],
-    limit: int,
-    before: tuple[datetime, str] | None = None,
+    backend: Backend, wanted: Filter, limit: int, before: tuple[datetime, str] | None = None
 ) -> list[JobStatus]:
     """The table's newest rows that are older than `before`."""
-    moment, id = before or (None, "")
+    moment, id = before or (wanted.until, "")
     rows = await backend.table.query(
         "page",
-        task_queue=backend.task_queue,
-        names=list(names),
-        states=[state.value for state in states],
+        queues=list(wanted.queues),
+        names=list(wanted.names or ()),
+        states=[state.value for state in wanted.states],
         limit=limit,
+        since=wanted.since,
         before=moment,
         before_id=id,
     )
@@ -59,47 +100,67 @@ async def page(
 
 
 async def _from_table(
-    backend: Backend, name: str | None, states: list[JobState], size: int
-) -> AsyncIterator[JobStatus]:
+    backend: Backend, wanted: Filter, states: list[JobState], size: int
+) -> AsyncIterator[list[JobStatus]]:
     if not (states and backend.has_table):
         return
-    rows = (
-        [{"name": name}]
-        if name
-        else await backend.table.query("names", task_queue=backend.task_queue)
-    )
-    before = None
-    while statuses := await page(backend, [row["name"] for row in rows], states, size, before):
-        for status in statuses:
-            yield status
-        before = (status.created_at, status.id)
+    names = wanted.names or {
+        row["name"]
+        for queue in wanted.queues
+        for row in await backend.table.query("names", task_queue=queue)
+    }
+    wanted, before = replace(wanted, names=list(names), states=states), None
+    while statuses := await page(backend, wanted, size, before):
+        yield statuses
+        before = (statuses[-1].created_at, statuses[-1].id)
 
 
 async def _from_temporal(
-    backend: Backend, name: str | None, states: list[JobState], size: int
-) -> AsyncIterator[JobStatus]:
-    wanted = {JobState.RUNNING if state is JobState.QUEUED else state for state in states}
-    wanted |= {JobState.FAILED} if JobState.CANCELLED in wanted else set()  # see `NEVER_BEGAN`
-    if not (
-        theirs := [json.dumps(word) for word, ours in history.STATES.items() if ours in wanted]
-    ):
+    backend: Backend, wanted: Filter, size: int
+) -> AsyncIterator[list[JobStatus]]:
+    if (query := _query(wanted)) is None:
         return
-    query = (
-        f"TaskQueue = {_quoted(backend.task_queue)} AND ExecutionStatus IN ({', '.join(theirs)})"
-    )
-    query += f" AND WorkflowType = {_quoted(name)}" if name else ""
-    client = await backend.temporal()
-    async for execution in client.list_workflows(query, page_size=size):
-        status = history.summary(execution)
-        if status.state is JobState.FAILED and status.name != SHARD:
-            handle = client.get_workflow_handle(
-                status.id, run_id=execution.run_id, result_type=RawValue
-            )
-            with suppress(UnreadablePayload, RPCError):
-                status, _ = await history.with_outcome(handle, status)
-        if status.state in states and status.name != SHARD:
-            yield status
+    client, token, asked_at = await backend.temporal(), None, 0.0
+    while True:
+        await asyncio.sleep(asked_at + 1 / PAGES_PER_SECOND - time.monotonic())
+        asked_at = time.monotonic()
+        pages = client.list_workflows(query, page_size=size, next_page_token=token)
+        await with_retries("status", pages.fetch_next_page)
+        found = [each for each in pages.current_page or () if each.workflow_type != SHARD]
+        statuses = await _in_turns(map(partial(_with_error, client), found))
+        yield [status for status in statuses if wanted.accepts(status)]
+        if not (token := pages.next_page_token):
+            return
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _query(wanted: Filter) -> str | None:
+    states = {JobState.RUNNING if state is JobState.QUEUED else state for state in wanted.states}
+    states |= {JobState.FAILED} if JobState.CANCELLED in states else set()  # we terminate some
+    theirs = [word for word, ours in history.STATES.items() if ours in states]
+    lists = {"TaskQueue": wanted.queues, "ExecutionStatus": theirs, "WorkflowType": wanted.names}
+    parts = [
+        f"{field} IN ({', '.join(json.dumps(value, ensure_ascii=False) for value in values)})"
+        for field, values in lists.items()
+        if values
+    ]
+    for sign, moment in ((">=", wanted.since), ("<", wanted.until)):
+        parts += [f"StartTime {sign} '{moment.astimezone(UTC).isoformat()}'"] if moment else []
+    return " AND ".join(parts) if theirs else None
+
+
+async def _with_error(client: Client, execution: WorkflowExecution) -> JobStatus:
+    if (status := history.summary(execution)).state is JobState.FAILED:
+        handle = client.get_workflow_handle(
+            status.id, run_id=execution.run_id, result_type=RawValue
+        )
+        with suppress(UnreadablePayload, RPCError):
+            status, _ = await history.with_outcome(handle, status)
+            status = await history.with_last_attempt(client, execution, status)
+    return status
+
+
+async def _in_turns(calls: Iterable[Awaitable[JobStatus]]) -> list[JobStatus]:
+    statuses, calls = [], iter(calls)
+    while some := list(islice(calls, AT_ONCE)):
+        statuses += await asyncio.gather(*some)
+    return statuses

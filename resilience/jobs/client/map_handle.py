@@ -4,20 +4,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from temporalio.common import RawValue
-
 from resilience._internal.codec import PLAIN
 from resilience._internal.durations import DurationLike
 from resilience.errors import JobFailed, JobNotFound, JobStalled
-from resilience.jobs import history, messages
-from resilience.jobs.client.backend import Backend, successor_of
-from resilience.jobs.map.protocol import Manifest
-from resilience.jobs.map.shards import reports, unfinished
-from resilience.jobs.map.uploading import manifest_of, start_map
-from resilience.jobs.request import Target
-from resilience.jobs.starter import with_retries
+from resilience.jobs import messages
 from resilience.jobs.status import Failure, MapProgress
-from resilience.temporal.starting import with_headers
+from resilience.jobs.target import Target
 
 if TYPE_CHECKING:
     from resilience.jobs.client.jobs import Jobs
@@ -45,7 +37,7 @@ class MapHandle(Generic[T]):
 
     async def progress(self) -> MapProgress:
         """How many items have ended. It lags by a second or so while the map runs."""
-        return await _progress(self._jobs._backend, self.id)
+        return await self._jobs._backend.map_progress(self.id)
 
     async def wait(self, timeout: DurationLike | None = None) -> MapProgress:
         """Until every item has its outcome, or the map is cancelled. Failed items raise nothing."""
@@ -58,9 +50,8 @@ class MapHandle(Generic[T]):
 
     async def outcomes(self) -> AsyncIterator[Outcome[T]]:
         """Each item's, in no fixed order, as they come. Those of an ended map can be read again."""
-        backend = self._jobs._backend
         codec = self._target.result if self._target else PLAIN
-        async for report in reports(await backend.temporal(), await _manifest(backend, self.id)):
+        async for report in self._jobs._backend.map_reports(self.id):
             for index, result in report.results.items():
                 yield Outcome(index, messages.read_result(codec, result, f"{self.id}[{index}]"))
             for index, failure in report.failures.items():
@@ -89,34 +80,3 @@ class MapHandle(Generic[T]):
     async def retry(self) -> "MapHandle[T]":
         """A linked map of the items that failed or never ran. They keep their indexes."""
         return MapHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
-
-
-async def retry_map(backend: Backend, id: str) -> str:
-    manifest = await _manifest(backend, id)
-    next_id, lineage = successor_of(id, manifest.lineage)
-    client = await backend.temporal()
-    first = await history.started_with(client, id)
-    its_own = Backend(with_headers(client, first.headers), first.task_queue)
-    progress = await _progress(backend, id)
-    items = unfinished(client, manifest, progress.total - progress.succeeded)
-    await start_map(its_own, Target.of(manifest.job), next_id, items, manifest.parallelism, lineage)
-    return next_id
-
-
-async def _progress(backend: Backend, id: str) -> MapProgress:
-    async def read() -> RawValue | None:
-        described = await (await backend.temporal()).get_workflow_handle(id).describe()
-        return await described.memo_value(messages.PROGRESS_MEMO, None, type_hint=RawValue)
-
-    packed = await with_retries("status", read)
-    return (
-        history.read_progress(packed)
-        if packed
-        else MapProgress((await _manifest(backend, id)).total)
-    )
-
-
-async def _manifest(backend: Backend, id: str) -> Manifest:
-    if manifest := await with_retries("status", lambda: manifest_of(backend, id)):
-        return manifest
-    raise JobNotFound(f"there is no map with the id {id}")

@@ -9,6 +9,7 @@ from temporalio.service import RPCError
 from resilience.errors import JobCancelled, JobConflict, JobFailed, JobStalled, UnreadablePayload
 from resilience.jobs import history
 from resilience.jobs.client.backend import Backend
+from resilience.jobs.outcomes import failure_of, is_cancelled, real_cause
 from resilience.jobs.status import JobState
 from resilience.policy.faults import is_transient
 from resilience.temporal.connection import is_not_found
@@ -57,9 +58,9 @@ class Outcomes:
             await self._look_for_stall(handle, name, ending)
             result = await ending
         except WorkflowFailureError as error:
-            cause = history.real_cause(error)
-            failure = history.failure_of(cause)
-            if history.is_cancelled(cause):
+            cause = real_cause(error)
+            failure = failure_of(cause)
+            if is_cancelled(cause):
                 raise _cancelled(id) from None
             raise JobFailed(id, failure.type, failure.message) from cause
         except UnreadablePayload:

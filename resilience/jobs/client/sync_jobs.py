@@ -5,17 +5,23 @@ import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from resilience._internal.sync_bridge import await_future, run_blocking
 from resilience.jobs.client.iterators import CallerIterable, ReadAhead
-from resilience.jobs.client.jobs import PARALLELISM, Delay, JobHandle, Jobs, Returning
+from resilience.jobs.client.jobs import Delay, EnqueueOptions, JobHandle, Jobs
+from resilience.jobs.client.listing import Moment
 from resilience.jobs.client.map_handle import MapHandle, Outcome
-from resilience.jobs.map.uploading import refuse_scalars
-from resilience.jobs.request import NO_INPUT, Submission, parents_retries
+from resilience.jobs.map.uploading import MapOptions, refuse_scalars
+from resilience.jobs.options import RunOptions
+from resilience.jobs.request import Submission, parents_retries
+from resilience.jobs.scheduling.declaration import ScheduleKeys
+from resilience.jobs.signatures import Async, LateInput, Named, NoInput, OneInput, Several, Untyped
 from resilience.jobs.status import JobState, JobStatus, MapProgress
+from resilience.jobs.target import NO_INPUT
 from resilience.postgres.adapters.callers import caller_for
 
+V = TypeVar("V")
 T = TypeVar("T")
 
 
@@ -45,67 +51,141 @@ class SyncJobs:
 
     @overload
     def run(
-        self, job: str | type, input: Any = ..., *, id: str | None = None, delay: Delay = None
+        self, job: Untyped, input: Any = ..., **options: Unpack[RunOptions]
     ) -> "SyncJobHandle[Any]": ...
     @overload
+    def run(self, job: NoInput[Async[T]], **options: Unpack[RunOptions]) -> "SyncJobHandle[T]": ...
+    @overload
+    def run(self, job: NoInput[T], **options: Unpack[RunOptions]) -> "SyncJobHandle[T]": ...
+    @overload
     def run(
-        self, job: Returning[T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+        self, job: OneInput[V, Async[T]], input: V, **options: Unpack[RunOptions]
     ) -> "SyncJobHandle[T]": ...
     @overload
     def run(
-        self, job: Callable[..., T], input: Any = ..., *, id: str | None = None, delay: Delay = None
+        self, job: OneInput[V, T], input: V, **options: Unpack[RunOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def run(
+        self, job: Several[Async[T]], input: Named, **options: Unpack[RunOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def run(
+        self, job: Several[T], input: Named, **options: Unpack[RunOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def run(
+        self, job: LateInput[Async[T]], input: Any, **options: Unpack[RunOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def run(
+        self, job: LateInput[T], input: Any, **options: Unpack[RunOptions]
     ) -> "SyncJobHandle[T]": ...
     def run(
-        self, job: Any, input: Any = NO_INPUT, *, id: str | None = None, delay: Delay = None
+        self, job: Any, input: Any = NO_INPUT, **options: Unpack[RunOptions]
     ) -> "SyncJobHandle[Any]":
+        return SyncJobHandle(self, self._call(lambda jobs: jobs.run(job, input, **options)))
+
+    @overload
+    def enqueue(
+        self, job: Untyped, input: Any = ..., **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[Any]": ...
+    @overload
+    def enqueue(
+        self, job: NoInput[Async[T]], **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(self, job: NoInput[T], **options: Unpack[EnqueueOptions]) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(
+        self, job: OneInput[V, Async[T]], input: V, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(
+        self, job: OneInput[V, T], input: V, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(
+        self, job: Several[Async[T]], input: Named, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(
+        self, job: Several[T], input: Named, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(
+        self, job: LateInput[Async[T]], input: Any, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    @overload
+    def enqueue(
+        self, job: LateInput[T], input: Any, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[T]": ...
+    def enqueue(
+        self, job: Any, input: Any = NO_INPUT, **options: Unpack[EnqueueOptions]
+    ) -> "SyncJobHandle[Any]":
+        if (connection := options.pop("connection", None)) is None:
+            return SyncJobHandle(self, self._call(lambda jobs: jobs.enqueue(job, input, **options)))
+        if (caller := caller_for(connection)).is_async:
+            raise TypeError("this connection is async, so it needs `await Jobs.enqueue`")
+        backend = self._started()._backend
+
+        async def prepare(jobs: Jobs) -> Submission:
+            return await backend.with_headers(await jobs._submission(job, input, options))
+
+        needs_loop = backend.may_intercept or parents_retries(options.get("id"))
+        submission = self._call(prepare) if needs_loop else Submission.of(job, input, options)
+        run_blocking(backend.insert(submission, caller))  # in the caller's thread
         return SyncJobHandle(
-            self, self._call(lambda jobs: jobs.run(job, input, id=id, delay=delay))
+            self, JobHandle(self._jobs, submission.id, submission.target, enqueued=True)
         )
 
+    @overload
     def map(
-        self,
-        job: Any,
-        items: Iterable[Any],
-        *,
-        id: str | None = None,
-        parallelism: int = PARALLELISM,
+        self, job: Untyped, items: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[Any]": ...
+    @overload
+    def map(
+        self, job: OneInput[V, Async[T]], items: Iterable[V], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[T]": ...
+    @overload
+    def map(
+        self, job: OneInput[V, T], items: Iterable[V], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[T]": ...
+    @overload
+    def map(
+        self, job: Several[Async[T]], items: Iterable[Named], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[T]": ...
+    @overload
+    def map(
+        self, job: Several[T], items: Iterable[Named], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[T]": ...
+    @overload
+    def map(
+        self, job: LateInput[Async[T]], items: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[T]": ...
+    @overload
+    def map(
+        self, job: LateInput[T], items: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> "SyncMapHandle[T]": ...
+    def map(
+        self, job: Any, items: Iterable[Any], **options: Unpack[MapOptions]
     ) -> "SyncMapHandle[Any]":
         """`items` is read in the caller's thread, where a Django query set expects to be."""
         refuse_scalars(items)
         source = CallerIterable(items)
-        return SyncMapHandle(
-            self,
-            self._call(
-                lambda jobs: jobs.map(job, source, id=id, parallelism=parallelism), source.serve
-            ),
-        )
+        handle = self._call(lambda jobs: jobs.map(job, source, **options), source.serve)
+        return SyncMapHandle(self, handle)
 
     def map_handle(self, id: str, job: Any = None) -> "SyncMapHandle[Any]":
         return SyncMapHandle(self, self._started().map_handle(id, job))
 
-    def enqueue(
-        self,
-        job: Any,
-        input: Any = NO_INPUT,
-        *,
-        connection: Any = None,
-        id: str | None = None,
-        delay: Delay = None,
-    ) -> "SyncJobHandle[Any]":
-        if connection is None:
-            return SyncJobHandle(
-                self, self._call(lambda jobs: jobs.enqueue(job, input, id=id, delay=delay))
-            )
-        if (caller := caller_for(connection)).is_async:
-            raise TypeError("this connection is async, so it needs `await Jobs.enqueue`")
-        if parents_retries(id):
-            submission = self._call(lambda jobs: jobs._submission(job, input, id, delay))
-        else:
-            submission = Submission.of(job, input, id, delay)
-        run_blocking(self._started()._backend.enqueue(submission, caller))  # in the caller's thread
-        return SyncJobHandle(
-            self, JobHandle(self._jobs, submission.id, submission.target, enqueued=True)
-        )
+    def schedule(
+        self, name: str, job: Any, input: Any = NO_INPUT, **keys: Unpack[ScheduleKeys]
+    ) -> None:
+        self._call(lambda jobs: jobs.schedule(name, job, input, **keys))
+
+    def unschedule(self, name: str) -> bool:
+        return self._call(lambda jobs: jobs.unschedule(name))
 
     def resume(self, id: str, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
         self._call(lambda jobs: jobs.resume(id, bookmark, payload, delay=delay))
@@ -113,8 +193,8 @@ class SyncJobs:
     def status(self, id: str, *, retry: bool = True) -> JobStatus:
         return self._call(lambda jobs: jobs.status(id, retry=retry))
 
-    def cancel(self, id: str) -> None:
-        self._call(lambda jobs: jobs.cancel(id))
+    def cancel(self, id: str, *, force: bool = False) -> None:
+        self._call(lambda jobs: jobs.cancel(id, force=force))
 
     def retry(self, id: str) -> "SyncJobHandle[Any]":
         return SyncJobHandle(self, self._call(lambda jobs: jobs.retry(id)))
@@ -124,9 +204,14 @@ class SyncJobs:
         *,
         name: str | None = None,
         state: JobState | str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
         limit: int | None = 100,
     ) -> Iterator[JobStatus]:
-        return self._iterate(self._started().list(name=name, state=state, limit=limit))
+        jobs = self._started()
+        return self._iterate(
+            jobs.list(name=name, state=state, since=since, until=until, limit=limit)
+        )
 
     def handle(self, id: str, job: Any = None) -> "SyncJobHandle[Any]":
         return SyncJobHandle(self, self._started().handle(id, job))
@@ -188,8 +273,8 @@ class SyncJobHandle(Generic[T]):
     def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
         self._jobs.resume(self.id, bookmark, payload, delay=delay)
 
-    def cancel(self) -> None:
-        self._jobs.cancel(self.id)
+    def cancel(self, *, force: bool = False) -> None:
+        self._jobs.cancel(self.id, force=force)
 
     def retry(self) -> "SyncJobHandle[T]":
         return SyncJobHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))

@@ -5,8 +5,9 @@ import time
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Self
 
 from temporalio.service import RPCError
 
@@ -18,16 +19,63 @@ from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Item, Manifest
 from resilience.jobs.map.shards import SHARD_START_DELAY, shard_id, stop
 from resilience.jobs.messages import Lineage
-from resilience.jobs.request import RawJson, Submission, Target
+from resilience.jobs.options import (
+    ChildOptions,
+    StartOptions,
+    checked_priority,
+    fairness_key,
+    new_id,
+    refuse_unknown,
+    startable_id,
+)
+from resilience.jobs.request import Submission
 from resilience.jobs.starter import Starter, with_retries
+from resilience.jobs.target import RawJson, Target
 from resilience.temporal.connection import is_not_found
 
+PARALLELISM = 16
 MIN_ITEMS = 8
 MAX_SHARD = 500_000
 """In bytes, unless one item is larger. Temporal warns of a payload above 512 KiB."""
 AT_ONCE = 8
 SHARD_SUFFIX = 20
 """The most bytes that a shard's id adds to its map's."""
+
+
+class MapOptions(ChildOptions, total=False):
+    """What `map` takes."""
+
+    parallelism: int
+
+
+@dataclass(frozen=True)
+class NewMap:
+    """Everything that a map is started with, but its items."""
+
+    target: Target
+    id: str
+    parallelism: int
+    options: StartOptions
+    lineage: Lineage | None = None
+
+    @classmethod
+    def of(cls, target: Target, given: MapOptions) -> Self:
+        refuse_unknown(given, MapOptions)
+        if not 1 <= (parallelism := given.get("parallelism", PARALLELISM)) <= 200:
+            raise InvalidInput("parallelism should be from 1 to 200")
+        id = given.get("id")
+        id = new_id(target.name) if id is None else startable_id(id, reserve=SHARD_SUFFIX)
+        priority = checked_priority(given.get("priority")) or target.options.priority
+        return cls(target, id, parallelism, replace(target.options, priority=priority))
+
+    def options_for(self, shard: list[Item]) -> StartOptions:
+        """A shard has its items' fairness key or, if they have several, one for the map."""
+        keys = set()
+        for _, text in shard if self.target.fairness else ():
+            with suppress(Exception):  # that item will fail by itself
+                keys.add(self.target.options_for(text).fairness)
+        key = fairness_key(self.id) if len(keys) > 1 else next(iter(keys), self.options.fairness)
+        return replace(self.options, fairness=key)
 
 
 async def numbered(
@@ -66,17 +114,10 @@ async def _each(items: Iterable[Any]) -> AsyncIterator[Any]:
 
 
 async def start_map(
-    starter: Starter,
-    target: Target,
-    id: str,
-    items: AsyncIterable[Item],
-    parallelism: int,
-    lineage: Lineage | None = None,
-    parent: Identity | None = None,
+    starter: Starter, new: NewMap, items: AsyncIterable[Item], parent: Identity | None = None
 ) -> tuple[str, bool]:
     """Returns its id, and whether it is new. A `parent` replaces the id by one made of the items."""
-    if not 1 <= parallelism <= 200:
-        raise InvalidInput("parallelism should be from 1 to 200")
+    target, id, options = new.target, new.id, new.options
     existing = await with_retries("run", lambda: manifest_of(starter, id))
     prefix, digest, count, total = f"{id}/{uuid.uuid4().hex[:8]}", blake2b(digest_size=16), 0, 0
     uploads: list[asyncio.Task[None]] = []
@@ -86,9 +127,9 @@ async def start_map(
             text = protocol.join(shard)
             digest.update(text.encode())
             if existing is None:
-                stored = Submission(
-                    Target.of(protocol.SHARD), shard_id(prefix, count), text, SHARD_START_DELAY
-                )
+                options = new.options_for(shard)
+                later = replace(options, delay=SHARD_START_DELAY)
+                stored = Submission(Target.of(protocol.SHARD), shard_id(prefix, count), text, later)
                 uploads.append(asyncio.create_task(_start(starter, stored)))
                 if len(uploads) >= AT_ONCE:
                     await uploads.pop(0)
@@ -101,9 +142,11 @@ async def start_map(
         await _take_back(starter, prefix, 0 if existing else count)
         raise
     id = parent.child_id(target.name, f"map {values.hash.hexdigest()}") if parent else id
-    lineage = lineage or Lineage(id, time.time())
-    ours = Manifest(target.name, lineage, prefix, count, total, digest.hexdigest(), parallelism)
-    submission = Submission(Target.of(protocol.MAP), id, messages.text(messages.pack(ours)))
+    lineage = new.lineage or Lineage(id, time.time())
+    ours = Manifest(target.name, lineage, prefix, count, total, digest.hexdigest(), new.parallelism)
+    submission = Submission(
+        Target.of(protocol.MAP), id, messages.text(messages.pack(ours)), options
+    )
     if existing is None:
         try:
             await _start(starter, submission)
@@ -142,7 +185,7 @@ async def _check_same(
     id = submission.id
     start = await history.started_with(await starter.temporal(), id)
     theirs = _manifest_in(start, id)
-    await starter.check_same_queue(submission, start.task_queue)
+    await starter.check_same_queue(submission, start.options.task_queue)
     if (theirs.job, theirs.total) == (ours.job, ours.total):
         if theirs.digest == ours.digest:
             return

@@ -34,11 +34,14 @@ SELECT name FROM found WHERE name IS NOT NULL
 
 -- name: page
 -- The newest few of each name and state, merged: one index serves every filter.
-SELECT page.* FROM unnest(%(names)s::text[]) AS n (name), unnest(%(states)s::text[]) AS s (state),
-LATERAL (
-    SELECT id, name, state, created_at, finished_at, error_type, error_message FROM resilience.jobs
-    WHERE (namespace, task_queue, name, state) = (%(namespace)s, %(task_queue)s, n.name, s.state)
+SELECT page.* FROM unnest(%(queues)s::text[]) AS q (task_queue), unnest(%(names)s::text[]) AS n (name),
+unnest(%(states)s::text[]) AS s (state), LATERAL (
+    SELECT id, name, state, created_at, finished_at, error_type, error_message,
+        CASE WHEN state = 'FAILED' THEN lineage END AS lineage
+    FROM resilience.jobs
+    WHERE (namespace, task_queue, name, state) = (%(namespace)s, q.task_queue, n.name, s.state)
         AND (created_at, id) < (coalesce(%(before)s::timestamptz, 'infinity'), %(before_id)s)
+        AND created_at >= coalesce(%(since)s::timestamptz, '-infinity')
     ORDER BY created_at DESC, id DESC LIMIT %(limit)s
 ) AS page
 ORDER BY created_at DESC, id DESC LIMIT %(limit)s
@@ -52,28 +55,40 @@ WHERE namespace = %(namespace)s AND id = %(id)s AND state = 'CREATED'
 RETURNING id
 
 -- name: claim_to_start
--- A claim is a lease, so the rows of a reconciler that died are taken up again.
--- It goes name by name, as `names` does, so another queue's backlog costs nothing. The state is a
--- subquery so that the planner can't choose the index jobs_to_start, which has every queue's rows.
-WITH RECURSIVE found (name) AS (
-    SELECT min(name) FROM resilience.jobs WHERE namespace = %(namespace)s AND task_queue = %(task_queue)s
+-- A claim is a lease, so the rows of a relay that died are taken up again.
+-- A lane is a priority and a fairness key. This hops from lane to lane along an index, as `names` does,
+-- and takes the oldest rows of each in turn. In the priority of the lane `after`, it begins after that.
+-- The two needless operators keep the planner from jobs_to_start, which has every queue's rows.
+WITH RECURSIVE lanes (priority, lane, number) AS (
+    SELECT priority, (
+        SELECT min({lane}) FROM resilience.jobs
+        WHERE (namespace, task_queue, state) = (%(namespace)s, %(task_queue)s, 'CREATED')
+            AND {lane} < (priority + 1)::text AND {lane} >= CASE
+                WHEN starts_with(%(after)s, priority::text) THEN %(after)s || chr(1) ELSE priority::text
+            END
+    ), 1 FROM generate_series(1, %(last_priority)s::int) AS priority
     UNION ALL
-    SELECT (
-        SELECT min(name) FROM resilience.jobs
-        WHERE namespace = %(namespace)s AND task_queue = %(task_queue)s AND name > found.name
-    ) FROM found WHERE name IS NOT NULL
+    SELECT priority, (
+        SELECT min({lane}) FROM resilience.jobs
+        WHERE (namespace, task_queue, state) = (%(namespace)s, %(task_queue)s, 'CREATED')
+            AND {lane} < (priority + 1)::text AND {lane} > lanes.lane
+    ), number + 1 FROM lanes WHERE lane IS NOT NULL AND number < %(limit)s
 )
 UPDATE resilience.jobs SET claimed = true, check_at = now() + interval '10 s'
 WHERE namespace = %(namespace)s AND id = ANY (ARRAY(
-    SELECT id FROM found, LATERAL (
-        SELECT id, created_at FROM resilience.jobs
-        WHERE (namespace, task_queue, name) = (%(namespace)s, %(task_queue)s, found.name)
-            AND state = (SELECT 'CREATED') AND check_at <= now()
-        ORDER BY created_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED
-    ) AS due
-    ORDER BY created_at LIMIT %(limit)s
+    SELECT id FROM resilience.jobs
+    WHERE namespace = %(namespace)s AND state || '' = 'CREATED' AND check_at <= now() AND id = ANY (ARRAY(
+        SELECT id FROM lanes, LATERAL (
+            SELECT id, row_number() OVER (ORDER BY created_at) AS turn FROM resilience.jobs
+            WHERE (namespace, task_queue, state) = (%(namespace)s, %(task_queue)s, 'CREATED')
+                AND {lane} = lanes.lane AND check_at + interval '0' <= now()
+            ORDER BY created_at LIMIT %(each)s
+        ) AS due
+        WHERE lane IS NOT NULL ORDER BY priority, turn, lane LIMIT %(limit)s
+    ))
+    FOR UPDATE SKIP LOCKED
 ))
-RETURNING id, name, input, lineage, trace, cancel_requested, due_at, now()
+RETURNING id, name, input, lineage, trace, cancel_requested, due_at, now(), {lane} AS lane
 
 -- name: mark_started
 -- One that is to be cancelled stays, and comes round again at once.

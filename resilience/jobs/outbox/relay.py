@@ -6,19 +6,24 @@ not pass through a pooler.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from time import monotonic
 
 from temporalio.service import RPCError, RPCStatusCode
 
 from resilience import settings
+from resilience._internal.codec import codec_for
 from resilience.errors import InvalidInput, JobConflict
 from resilience.jobs import history
 from resilience.jobs.history import Record
+from resilience.jobs.messages import Lineage
+from resilience.jobs.options import PRIORITIES
 from resilience.jobs.outbox.table import JobTable, load_context
-from resilience.jobs.request import Submission, Target
+from resilience.jobs.request import Submission
 from resilience.jobs.starter import Starter
 from resilience.jobs.status import Failure, JobState
+from resilience.jobs.target import Target
 from resilience.policy.faults import is_transient
 from resilience.postgres.adapters.callers import Row
 from resilience.telemetry import log, metrics, tracing
@@ -36,8 +41,11 @@ class Relay:
         self._starter = starter
         self._table = table
         self._task_queue = starter.task_queue
-        self._sample: str | None = None
+        self._sample: Row | None = None
         self._started_at = 0.0
+        self._after = ""
+        """The last lane that had its turn, if others had none."""
+        self._is_migrated = False
         self._failing: set[object] = set()
         self._retention = settings.current().jobs.retention
 
@@ -50,26 +58,42 @@ class Relay:
         )
 
     async def _start_some(self) -> bool:
-        limit = BATCH
-        if await self._is_backlogged():  # then rows wait here, or `run` would wait behind them
+        if not self._is_migrated and await self._table.exists():
+            await self._table.migrate_if_allowed()
+            self._is_migrated = True
+        each, last_priority = BATCH, PRIORITIES[-1]
+        # During a backlog its rows wait here, or `run` would wait behind them. More urgent rows
+        # pass, and each second so does the first of each lane.
+        if sample := await self._backlogged():
             if monotonic() - self._started_at < 1:
-                return False
-            limit = 1
-        rows = await self._table.query("claim_to_start", task_queue=self._task_queue, limit=limit)
+                last_priority = int(sample["lane"][0]) - 1
+            else:
+                each = 1
+        rows = await self._table.query(
+            "claim_to_start",
+            task_queue=self._task_queue,
+            limit=BATCH,
+            each=each,
+            last_priority=last_priority,
+            after=self._after,
+        )
         outcomes = await asyncio.gather(*map(self._start, rows), return_exceptions=True)
-        self._started_at = monotonic()
-        if started := [row["id"] for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
-            await self._table.write("mark_started", ids=started)
-            self._sample = started[0] if len(rows) == BATCH else self._sample
+        if last_priority == PRIORITIES[-1]:
+            lanes, self._started_at = {row["lane"] for row in rows}, monotonic()
+            self._after = max(lanes) if len(lanes) == BATCH else ""
+        if started := [row for row, ok in zip(rows, outcomes, strict=True) if ok is True]:
+            await self._table.write("mark_started", ids=[row["id"] for row in started])
+            if len(rows) == BATCH:
+                self._sample = max(started, key=lambda row: row["lane"][0])
         _raise_any(outcomes)
         return len(rows) == BATCH
 
-    async def _is_backlogged(self) -> bool:
+    async def _backlogged(self) -> Row | None:
         """Temporal's own count of a backlog is seconds old, so ask about one of the last batch."""
         sample, self._sample = self._sample, None
-        if sample and await history.awaits_worker(await self._starter.temporal(), sample):
+        if sample and await history.awaits_worker(await self._starter.temporal(), sample["id"]):
             self._sample = sample
-        return self._sample is not None
+        return self._sample
 
     async def _start(self, row: Row) -> bool:
         id = row["id"]
@@ -78,10 +102,10 @@ class Relay:
             await self._record(id, JobState.QUEUED if found else JobState.CANCELLED)
             return False
         delay = max((row["due_at"] - row["now"]).total_seconds(), 0)
-        trace, headers = load_context(row["trace"])
+        trace, headers, options = load_context(row["trace"], self._task_queue)
         try:
-            target = Target.of(row["name"])
-            job = Submission(target, id, row["input"], delay, row["lineage"], headers=headers)
+            target, options = Target.of(row["name"]), replace(options, delay=delay)
+            job = Submission(target, id, row["input"], options, row["lineage"], headers)
             with tracing.continuing(trace):
                 # An eager start would run it on this worker's build, whichever is the current one.
                 await self._starter.start(job, eagerly=False)
@@ -126,7 +150,7 @@ class Relay:
             result=record and record.result,
             error_type=error and error.type,
             error_message=error and error.message,
-            lineage=record and record.lineage,
+            lineage=record and _lineage_of(record),
             finished_at=record.status.finished_at if record else now,
         )
 
@@ -152,6 +176,14 @@ class Relay:
                     report("outbox.delayed", error_type=shown.type, error=shown.message)
                 self._failing.add(step)
                 await asyncio.sleep(0.5)
+
+
+def _lineage_of(record: Record) -> str | None:
+    """That of a failed job also keeps the number of its last attempt."""
+    status = record.status
+    if status.state is not JobState.FAILED or status.attempt is None:
+        return record.lineage
+    return codec_for(Lineage).encode(replace(record.inherited(), attempt=status.attempt))
 
 
 def _error_of(record: Record) -> Failure | None:

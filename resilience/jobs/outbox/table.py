@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
 from importlib.resources import files
 from typing import Any
@@ -10,7 +11,9 @@ from weakref import WeakSet
 from resilience._internal.codec import codec_for
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
+from resilience.jobs.options import StartOptions
 from resilience.jobs.status import Failure, JobState, JobStatus
+from resilience.postgres import schema
 from resilience.postgres.adapters.callers import Caller, Row, caller_for
 from resilience.postgres.lending import PooledConnection
 from resilience.postgres.link import DATABASE, READ_COMMITTED
@@ -19,7 +22,15 @@ from resilience.telemetry import tracing
 from resilience.temporal.starting import Headers, dump_headers, load_headers
 
 _parts = re.split(r"(?m)^-- name: (\w+)\n", (files(__package__) / "queries.sql").read_text("utf-8"))
-QUERIES = dict(zip(_parts[1::2], _parts[2::2], strict=True))
+_LANE = """(
+    coalesce(trace::jsonb ->> 'priority', '3') || coalesce(trace::jsonb ->> 'fairness', '')
+) COLLATE "C"
+"""
+"""A row's priority and fairness key. It must be spelled as in the index `jobs_by_lane`."""
+QUERIES = {
+    name: query.replace("{lane}", _LANE)
+    for name, query in zip(_parts[1::2], _parts[2::2], strict=True)
+}
 
 
 class JobTable:
@@ -52,6 +63,12 @@ class JobTable:
         async with self._store.session(is_async=True) as session:
             await self._store.migrate(session)
             return await _execute_alone(session, query, namespace=self.namespace, **parameters)
+
+    async def migrate_if_allowed(self) -> None:
+        """The outbox works on an older schema, but a backlog is slow without the newer index."""
+        async with self._store.session(is_async=True) as session:
+            with suppress(SetupError):
+                await schema.migrate(session)
 
     async def query(self, query: str, /, **parameters: object) -> list[Row]:
         return await self.write(query, **parameters) if await self.exists() else []
@@ -92,15 +109,21 @@ async def _execute_alone(
     return rows
 
 
-def dump_context(headers: Headers) -> str | None:
-    """For the column `trace`: the caller's trace, and the headers that its interceptors add."""
-    context = tracing.current() | ({"headers": dump_headers(headers)} if headers else {})
+def dump_context(headers: Headers, options: StartOptions) -> str | None:
+    """For the column `trace`: the caller's trace, and what else has no column of its own."""
+    ours = {
+        "headers": dump_headers(headers),
+        "priority": options.priority,
+        "fairness": options.fairness,
+    }
+    context = tracing.current() | {key: value for key, value in ours.items() if value}
     return json.dumps(context) if context else None
 
 
-def load_context(column: str | None) -> tuple[dict[str, Any], Headers]:
+def load_context(column: str | None, queue: str) -> tuple[dict[str, Any], Headers, StartOptions]:
     trace = json.loads(column or "{}")
-    return trace, load_headers(trace.pop("headers", {}))
+    options = StartOptions(queue, trace.pop("priority", None), trace.pop("fairness", None))
+    return trace, load_headers(trace.pop("headers", {})), options
 
 
 def status_of(row: Row) -> JobStatus:
@@ -114,4 +137,5 @@ def status_of(row: Row) -> JobStatus:
         row["finished_at"],
         result,
         error,
+        attempt=json.loads(row["lineage"]).get("attempt", 1) if error and row["lineage"] else None,
     )

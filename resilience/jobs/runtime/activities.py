@@ -1,8 +1,8 @@
 """The host of a job: the two activities that its workflow calls."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
@@ -15,19 +15,20 @@ from temporalio.exceptions import ApplicationError
 
 from resilience._internal.codec import codec_for
 from resilience.attempts.attempt import Attempt, Deferred, Description, Failed, Retry
-from resilience.errors import JobError, SettingsError, SetupError
+from resilience.attempts.giving_up import FailedWork, notify
+from resilience.errors import InvalidInput, JobError, SettingsError, SetupError, WorkerLost
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
-from resilience.jobs.messages import Plan, Request
+from resilience.jobs.messages import Lost, Plan, Request
 from resilience.jobs.runtime import firings
 from resilience.jobs.runtime.catalog import Catalog
 from resilience.jobs.runtime.executor import Capacity, JobExecutor, Work
-from resilience.jobs.runtime.inputs import Origin
+from resilience.jobs.runtime.inputs import Origin, read_input
 from resilience.jobs.runtime.supervisor import Supervisor
 from resilience.jobs.status import Failure, Progress
 from resilience.telemetry.redaction import Redacted
-from resilience.temporal.activity_host import attempt_of, delay_of, result_of
+from resilience.temporal.activity_host import attempt_of, delay_of, place_in_line, result_of
 from resilience.temporal.failures import to_temporal_failure
 
 MAX_DEPLOY = timedelta(minutes=15)
@@ -63,6 +64,8 @@ class JobActivities:
             plan = self.catalog.plan(request, messages.optional_text(input))
         if plan.is_unit or not plan.steps or not (job := self.catalog.jobs[request.name]).is_quick:
             return messages.pack(plan)
+        if plan.steps[0].task_queue:  # it was started by name, and belongs on another queue
+            return messages.pack(plan)
         request = replace(request, step=plan.steps[0])
         if not request.may_run or activity.info().attempt > 1:
             # An earlier try may have committed, and been lost with its workflow task.
@@ -76,6 +79,7 @@ class JobActivities:
             delay = messages.retry_in(error)
             if error.non_retryable and delay is None:
                 raise
+            plan = replace(plan, checkpoint=messages.checkpoint_in(error))
             if error.type == "RetryLater" and delay is None and error.next_retry_delay:
                 return messages.pack(replace(plan, wait=error.next_retry_delay.total_seconds()))
             failure = None if delay is None else Failure(error.type or "", error.message)
@@ -96,51 +100,78 @@ class JobActivities:
         failure = unknown_job(f"a worker lacks the step {request.step.id}, or its schedule")
         raise ApplicationError(failure.message, type=failure.type, non_retryable=True)
 
+    @activity.defn(name=messages.GIVE_UP)
+    async def give_up(self, packed: RawValue, input: RawValue) -> None:
+        lost = messages.unpack(Lost, packed)
+        job, arguments = self.catalog.jobs.get(lost.job), {}
+        if job and (hook := job.config.policy().on_give_up):
+            with suppress(InvalidInput):
+                arguments = job.arguments_for(read_input(job, messages.optional_text(input)))
+            work = FailedWork(lost.job, lost.id, lost.attempt, "worker_lost", arguments)
+            await notify(hook, WorkerLost(lost.message), work, is_async=True)
+
     async def _attempt(
         self, job: Job, request: Request, input: RawValue, previous: RawValue
     ) -> RawValue:
         assert request.step
         info, lineage = activity.info(), request.lineage
         attempt = attempt_of(info, job.config, max_wait=MAX_WAIT[info.is_local])
-        attempt.number, attempt.since = request.attempt, lineage.began
+        attempt.number, attempt.since = request.attempt, place_in_line(info, lineage.began)
         attempt.elapsed_before += request.elapsed
         last = await self._previous(request, previous) if job.takes_context else "null"
         with _refusing():
             context = self._context_for(job, request, last)
+        given = lineage.checkpoints.get(request.step.id)
+        context.resume_from(
+            messages.checkpoint_in(info.heartbeat_details) or given, job.has_transaction
+        )
         work = Work(
             job,
             lineage.inputs.get(request.step.id) or messages.optional_text(input),
             _origin(job, request, input),
             request.largest_result,
             group=job.name,
-            since=lineage.began,
+            since=attempt.since,
             in_unit=request.name != job.name,
         )
+
+        def news() -> dict[str, Any]:
+            """For the workflow, which keeps the checkpoint between attempts."""
+            return (
+                {} if context.checkpoint_json == given else {"checkpoint": context.checkpoint_json}
+            )
 
         async def run() -> RawValue:
             outcome = await JobExecutor(self.capacity, work, context).run(attempt)
             if isinstance(outcome, Retry):  # the workflow counts attempts, so it makes the next one
-                raise to_temporal_failure(
-                    outcome, {"retry_in": delay_of(outcome)}, non_retryable=True
-                )
-            return messages.raw(result_of(outcome))
+                detail = {"retry_in": delay_of(outcome), **news()}
+                raise to_temporal_failure(outcome, detail, non_retryable=True)
+            return messages.raw(result_of(outcome, *filter(None, [news()])))
 
         with bound_contextvars(job=job.name, workflow_id=context.id, attempt=request.attempt):
-            details = partial(_heartbeat_details, attempt, context)
-            return await self.supervisor.run(run, details, context.cancellation.set)
+            details = partial(_heartbeat_details, attempt, context, news)
+            try:
+                return await self.supervisor.run(run, details, context.cancellation.set)
+            except asyncio.CancelledError:
+                why = activity.cancellation_details()
+                if news() and why and why.cancel_requested:  # a cancellation can carry no details
+                    cancelled = Deferred("Cancelled", "the job was cancelled")
+                    raise to_temporal_failure(cancelled, news(), non_retryable=True) from None
+                raise
 
     def _context_for(self, job: Job, request: Request, previous: str) -> JobContext:
         try:
             previous_result = None if previous == "null" else job.result.decode(previous)
         except ValueError:  # a unit's, or the job's from before its type changed
             previous_result = codec_for(Any).decode(previous)
+        schedule = self.catalog.schedule_of(request)
         return JobContext(
             id=activity.info().workflow_id or "",
             job=job.name,
             attempt=request.attempt,
             parameters=self.catalog.parameters(request),
             shared=self.capacity.shared,
-            schedule=schedule.name if (schedule := self.catalog.schedule_of(request)) else None,
+            schedule=schedule.name if schedule else request.lineage.schedule,
             scheduled_at=request.lineage.scheduled_at,
             previous_result=previous_result,
         )
@@ -167,10 +198,14 @@ def unknown_job(problem: str) -> Failure:
     return Failure("UnknownJob", problem)
 
 
-def _heartbeat_details(attempt: Attempt, context: JobContext) -> list[object]:
-    if what := attempt.waiting_for:
-        return [asdict(Progress(0)), f"waiting for {what}"]
-    return [asdict(context.last_progress)] if context.last_progress else []
+def _heartbeat_details(
+    attempt: Attempt, context: JobContext, news: Callable[[], dict[str, Any]]
+) -> list[object]:
+    what, progress, more = attempt.waiting_for, context.last_progress, news()
+    if not (what or progress or more):
+        return []
+    first = asdict(Progress(0) if what or not progress else progress) | more
+    return [first, f"waiting for {what}"] if what else [first]
 
 
 def _origin(job: Job, request: Request, input: RawValue) -> Origin:

@@ -34,7 +34,7 @@ from resilience.jobs.runtime.executor import CONNECTION, JobExecutor, Work
 from resilience.jobs.runtime.inputs import Origin, with_generated_defaults
 from resilience.jobs.status import Failure
 from resilience.telemetry.events import job_ended
-from resilience.temporal.activity_host import delay_of, result_of
+from resilience.temporal.activity_host import delay_of, place_in_line, result_of
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.failures import describe_with_converter
 from resilience.temporal.heartbeats import is_cancel_requested
@@ -178,12 +178,13 @@ class BatchRun:
         origin = Origin(self._info.namespace, go.lineage, f"{job.name}[{index}]", job, text)
         json, places = self._filled.get(index, text), [self._batches.places]
         # Shard by shard, since each shard that has news costs two workflow tasks a second.
-        since = go.lineage.began + go.number / 1000
+        since, checkpoint = place_in_line(self._info, go.lineage.began + go.number / 1000), None
         work = Work(job, json, origin, protocol.MAX_RESULT, go.map_id, since, places=places)
         while not self._leaving.is_set():
             id = f"{go.map_id}[{index}]"
             bind_contextvars(job=job.name, workflow_id=id, attempt=number)
             context = JobContext(id, job.name, number, shared=self._capacity.shared)
+            context.resume_from(checkpoint, job.has_transaction)
             attempt = Attempt(
                 job.name, self._policy, number, workflow_id=id, describe=describe_with_converter
             )
@@ -193,6 +194,7 @@ class BatchRun:
             if isinstance(outcome, Succeeded | Failed):
                 self._end_item(index, outcome)
                 return
+            checkpoint = context.checkpoint_json
             if isinstance(outcome, Retry):
                 number += 1
             elif outcome.kind == "DatabaseOutage":

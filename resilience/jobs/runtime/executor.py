@@ -125,14 +125,16 @@ class JobExecutor:
         job, work = self._job, self._work
         self._value = read_input(job, work.json, in_unit=work.in_unit)
         self._arguments.append(self._value)
+        attempt.named_arguments = partial(job.arguments_for, self._value)
         if lock := job.lock:
-            as_written = lock.render(self._value, str)
-            self._key = PrivateKey(lock.render(self._value), lock.text, as_written)
+            fields = job.target.key_fields(self._value)
+            self._key = PrivateKey(lock.render(fields), lock.text, lock.render(fields, str))
         return await proceed()
 
     def _uses(self) -> list[Use]:
         templates = self._job.config.templates(self._job.input_parameter)
-        return [(name, key.render(self._value) if key else "") for name, key in templates]
+        fields = self._job.target.key_fields(self._value)
+        return [(name, key.render(fields) if key else "") for name, key in templates]
 
     async def _queue_for_key(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         work, queue = self._work, self._capacity.queue_for_key(self._key)
@@ -247,9 +249,7 @@ class JobExecutor:
 
     async def _call_function(self) -> Any:
         job = self._job
-        arguments = {job.input_parameter: self._value} if job.input_parameter else {}
-        arguments |= {"db": self._db} if job.takes_db else {}
-        arguments |= {"context": self._context} if job.takes_context else {}
+        arguments = job.call_arguments(self._value, self._db, self._context)
         self._thread = threading.get_ident()
         try:
             if self._context.cancelled:

@@ -5,7 +5,6 @@ from hashlib import blake2b
 from typing import Any
 
 from resilience._internal.codec import codec_for
-from resilience._internal.codec.identity import canonical
 from resilience._internal.codec.records import unset_nones
 from resilience.attempts.identity import Identity
 from resilience.errors import InvalidInput
@@ -86,7 +85,11 @@ class Origin:
         return [self._key(text) for text in spellings]
 
     def identity(self) -> Identity:
-        return Identity(lambda: self._key(self._spellings()[-1]), self.lineage.retries)
+        """With no input, it stays the same when the job gains a parameter with a default."""
+        return Identity(
+            lambda: self._key("" if self.json is None else self._spellings()[-1]),
+            self.lineage.retries,
+        )
 
     def _key(self, text: str) -> str:
         digest = blake2b(text.encode(), digest_size=8).hexdigest()
@@ -102,7 +105,7 @@ class Origin:
         if not job.input_parameter:
             others = [] if json in (None, "null") else [codec_for(Any).identity(json or "")]
         elif json is None:
-            others = [canonical(job.default_input, job.input.annotation)] * job.input_is_optional
+            others = [job.target.identity(None) or ""] * job.input_is_optional
         else:
             value = job.input.decode(json)
             in_full = [job.input.dump(value).decode()] if unset_nones(value) else []

@@ -77,7 +77,7 @@ class Supervisor:
             flag_cancelled()
             task.get_loop().call_soon_threadsafe(task.cancel)
 
-        beat = Heartbeat(activity.info(), details, stop, parent_id)
+        beat = Heartbeat(activity.info(), details, stop, parent_id, is_ours=True)
         ours = _Activity(beat, task := asyncio.create_task(run_unless_timed_out()))
         self._heartbeats.running.add(beat)
         self._running.add(ours)
@@ -180,5 +180,6 @@ def _outcome_of(ours: _Activity) -> tuple[Detached, RawValue]:
         return Detached(id), task.result()
     if not task.cancelled() and isinstance(error, ApplicationError) and error.non_retryable:
         failure = Failure(error.type or "", error.message)
-        return Detached(id, error=failure, retry_in=messages.retry_in(error)), NOTHING
+        delay, checkpoint = messages.retry_in(error), messages.checkpoint_in(error)
+        return Detached(id, error=failure, retry_in=delay, checkpoint=checkpoint), NOTHING
     return Detached(id), NOTHING

@@ -12,7 +12,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from resilience.jobs import messages
-from resilience.jobs.messages import Detached
+from resilience.jobs.messages import Detached, Lost
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 RECONNECT_TIME = 5.0
@@ -39,6 +39,7 @@ class Activities:
         args: Callable[[], list[RawValue]],
         *,
         is_last: bool = False,
+        on_checkpoint: Callable[[str | None], None] = lambda _: None,
         **options: Any,
     ) -> RawValue | None:
         """None if the worker was lost. Raises the activity's own error."""
@@ -55,6 +56,7 @@ class Activities:
                 )
                 return result
             except ActivityError as error:
+                on_checkpoint(messages.checkpoint_in(error.cause))
                 stop_if_cancelled()
                 if not isinstance(error.cause, ActivityTimeout):
                     raise_cause(error)
@@ -62,6 +64,7 @@ class Activities:
             if not (workflow.patched("detached-activities") and await self._has_ended(id, is_last)):
                 return None
             news, result = self._news.pop(id)
+            on_checkpoint(news.checkpoint)
             if news.error:
                 details = [] if news.retry_in is None else [{"retry_in": news.retry_in}]
                 message, kind = news.error.message, news.error.type
@@ -86,6 +89,17 @@ class Activities:
         news = messages.unpack(Detached, packed)
         if news.next_in is None or news.activity_id not in self._news:
             self._news[news.activity_id] = news, result if result.payload.data else None
+
+
+async def report_lost(lost: Lost, input: RawValue) -> None:
+    """Have the worker call the job's `on_give_up`. That function may be what kills it."""
+    with suppress(FailureError):
+        await workflow.execute_activity(
+            messages.GIVE_UP,
+            args=[messages.pack(lost), input],
+            start_to_close_timeout=timedelta(minutes=1),
+            retry_policy=RetryPolicy(maximum_attempts=2),
+        )
 
 
 def raise_cause(error: FailureError) -> NoReturn:

@@ -9,19 +9,21 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, cast
 
 from temporalio import workflow
-from temporalio.common import RawValue, SearchAttributeKey, VersioningBehavior
+from temporalio.common import Priority, RawValue, SearchAttributeKey, VersioningBehavior
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from resilience.jobs import messages
-from resilience.jobs.messages import Lineage, Plan, Request, Step
+from resilience.jobs.messages import Lineage, Lost, Plan, Request, Step
 from resilience.jobs.status import Failure
 from resilience.jobs.workflows.activities import (
     Activities,
     despite_cancellation,
     raise_cause,
+    report_lost,
     stop_if_cancelled,
 )
 from resilience.telemetry import sentry
@@ -44,7 +46,7 @@ def _workflow_class(name: str, versioning: VersioningBehavior) -> type:
     """Our workflow under a job's own name, which is what the web UI shows."""
 
     async def run(self: object, input: RawValue = messages.NOTHING) -> RawValue:
-        return await run_job(input)
+        return await _run_and_count(input)
 
     # The SDK refuses a method that looks local, and takes an annotated `self` for an argument.
     run.__qualname__ = "JobWorkflow.run"
@@ -54,7 +56,7 @@ def _workflow_class(name: str, versioning: VersioningBehavior) -> type:
     )
 
 
-async def run_job(input: RawValue) -> RawValue:
+async def _run_and_count(input: RawValue) -> RawValue:
     outcome = "failed"
     try:
         result = await JobRun(input).to_the_end()
@@ -98,6 +100,7 @@ class JobRun:
             return answer
         plan = messages.unpack(Plan, answer)
         self.lineage = replace(self.lineage, inputs=self.lineage.inputs | plan.inputs)
+        self._keep_checkpoint(self.name, plan.checkpoint)
         stop_if_cancelled()
         if plan.superseded:
             return messages.raw(messages.text(self.values[1]))
@@ -130,6 +133,7 @@ class JobRun:
         except (ActivityError, ApplicationError) as error:
             cause = error.cause if isinstance(error, ActivityError) else error
             if not (isinstance(cause, ApplicationError) and cause.type == UNDECLARED):
+                self._keep_checkpoint(self.name, messages.checkpoint_in(cause))
                 raise_cause(error)
             answer = await self._ask_other_workers(replace(request, may_run=False), options, cause)
         return answer
@@ -170,34 +174,45 @@ class JobRun:
         self._remember(self.lineage)
         for step in steps:
             self._continue_if_long()
-            fresh = replace(self.lineage, attempt=1, elapsed=0, crashes=0)
             try:
                 results[step.id] = messages.text(await self._run_step(step, max_result))
             except ApplicationError as error:
                 if step.stops_unit:
                     raise
                 failure = {"type": error.type, "message": error.message}
-                results[step.id], self.lineage = json.dumps({"error": failure}), fresh
+                results[step.id] = json.dumps({"error": failure})
             else:
-                self._remember(replace(fresh, done=(*fresh.done, step.id)))
+                kept = {id: at for id, at in self.lineage.checkpoints.items() if id != step.id}
+                done = (*self.lineage.done, step.id)
+                self._remember(replace(self._for_next_step(), done=done, checkpoints=kept))
+            self.lineage = self._for_next_step()
         return messages.raw(_as_object(results))
 
     async def _run_step(self, step: Step, max_result: int) -> RawValue:
         began = workflow.time() - self.lineage.elapsed
         omits_previous = sum(len(value.payload.data) for value in self.values) > MAX_ARGUMENTS
         values = [self.values[0], messages.NOTHING] if omits_previous else self.values
-        while True:
-            stop_if_cancelled()
+        ours = workflow.info().priority
+
+        def arguments() -> list[RawValue]:
             attempt, elapsed = self.lineage.attempt, workflow.time() - began
             request = Request(self.name, self.lineage, step, attempt, elapsed, False, max_result)
-            args = [messages.pack(replace(request, omits_previous=omits_previous)), *values]
+            return [messages.pack(replace(request, omits_previous=omits_previous)), *values]
+
+        while True:
+            stop_if_cancelled()
             try:
                 result = await self.activities.execute(
                     messages.STEP,
-                    args.copy,
+                    arguments,
                     is_last=self.lineage.crashes + 1 >= step.most_crashes,
-                    activity_id=f"{step.id}#{attempt}",
+                    on_checkpoint=partial(self._keep_checkpoint, step.id),
+                    activity_id=f"{step.id}#{self.lineage.attempt}",
                     summary=step.job,
+                    task_queue=step.task_queue,
+                    priority=Priority(
+                        ours.priority_key or step.priority, ours.fairness_key or step.fairness
+                    ),
                     # The worker enforces the job's own timeout. This leaves room for admission.
                     start_to_close_timeout=timedelta(seconds=1.2 * step.timeout + 90),
                 )
@@ -209,9 +224,16 @@ class JobRun:
                 if result is not None:
                     return result
                 self.lineage = replace(self.lineage, crashes=self.lineage.crashes + 1)
-                delay, failure = _after_crash(step, attempt, self.lineage.crashes)
+                delay, failure = await _after_crash(step, self.lineage, self.values[0])
             self.lineage = replace(self.lineage, elapsed=workflow.time() - began + delay)
             await self._back_off(step, delay, failure)
+
+    def _for_next_step(self) -> Lineage:
+        return replace(self.lineage, attempt=1, elapsed=0, crashes=0)
+
+    def _keep_checkpoint(self, step: str, checkpoint: str | None) -> None:
+        if checkpoint not in (None, (kept := self.lineage.checkpoints).get(step)):
+            self._remember(replace(self.lineage, checkpoints=kept | {step: checkpoint or ""}))
 
     async def _back_off(self, step: Step, delay: float, failure: Failure) -> None:
         """`status` and the web UI both show the timer's summary."""
@@ -243,10 +265,18 @@ def inherited_lineage() -> Lineage:
     info = workflow.info()
     if memo := workflow.memo_value(messages.LINEAGE_MEMO, None, type_hint=RawValue):
         return messages.unpack(Lineage, memo)
+    schedule, timetable = info.typed_search_attributes.get(SCHEDULE_ID), None
+    if schedule and (
+        made := workflow.memo_value(messages.TIMETABLE_MEMO, None, type_hint=RawValue)
+    ):
+        timetable = messages.text(made)
+    elif schedule and messages.FINGERPRINT_MEMO not in info.raw_memo:
+        timetable = ""
     return Lineage(
         info.workflow_id,
         info.workflow_start_time.timestamp(),
-        schedule=info.typed_search_attributes.get(SCHEDULE_ID),
+        schedule=schedule,
+        timetable=timetable,
         scheduled_at=info.typed_search_attributes.get(SCHEDULED_AT),
     )
 
@@ -270,8 +300,9 @@ def _shortened(summary: str) -> str:
     return summary
 
 
-def _after_crash(step: Step, attempt: int, crashes: int) -> tuple[float, Failure]:
+async def _after_crash(step: Step, lineage: Lineage, input: RawValue) -> tuple[float, Failure]:
     """The delay before the next attempt. Raises once the step has lost too many workers."""
+    attempt, crashes = lineage.attempt, lineage.crashes
     message = f"its worker died or stopped answering during {crashes} attempt{'s' * (crashes > 1)}"
     lost = ApplicationError(message, type="WorkerLost", non_retryable=True)
     redacted, id = Redacted("WorkerLost", message, None, None), workflow.info().workflow_id
@@ -280,6 +311,8 @@ def _after_crash(step: Step, attempt: int, crashes: int) -> tuple[float, Failure
         if not workflow.unsafe.is_replaying():
             failed.gave_up("worker_lost", 0)
             sentry.capture(lost, redacted, job=step.job, workflow_id=id)
+        if step.has_hook:
+            await report_lost(Lost(step.job, id, attempt, message), input)
         raise lost
     # Jobs that died together come back apart, so that the one that caused it does not take the rest.
     delay = workflow.random().uniform(0, 10 * (crashes - 1))

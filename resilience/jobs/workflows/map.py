@@ -23,11 +23,12 @@ from resilience.jobs.map.protocol import (
     Shards,
     StartShard,
 )
-from resilience.jobs.messages import MAX_CRASHES
+from resilience.jobs.messages import MAX_CRASHES, Lost
 from resilience.jobs.status import Failure, MapProgress
 from resilience.jobs.workflows.activities import (
     Activities,
     despite_cancellation,
+    report_lost,
     stop_if_cancelled,
 )
 
@@ -214,6 +215,10 @@ class ShardWorkflow:
                     "WorkerLost", f"its worker died {MAX_CRASHES} times while it ran alone"
                 )
                 self._note(lost)
+                if workflow.patched("on-give-up"):
+                    item = messages.raw(dict(protocol.split(messages.text(items)))[suspect])
+                    id, message = f"{go.map_id}[{suspect}]", lost.failures[suspect].message
+                    await report_lost(Lost(go.job, id, MAX_CRASHES, message), item)
                 crashes = 0
             await workflow.sleep(workflow.random().uniform(0.001, 5 if crashes > 1 else 0.002))
         return lost

@@ -15,11 +15,11 @@ from temporalio.client import (
 )
 
 from resilience.jobs import messages
-from resilience.schedules.declaration import Declared
+from resilience.jobs.options import StartOptions
+from resilience.jobs.scheduling.declaration import Declared
 from resilience.schedules.spec import to_spec
 from resilience.schedules.triggers import Custom, Interval
 
-FINGERPRINT_MEMO = "resilience.fingerprint"
 ARMING_MARGIN = timedelta(seconds=1)
 """Temporal ignores a firing that is already past when it hears of it."""
 
@@ -44,6 +44,8 @@ def fingerprint(declared: Declared) -> str:
         table.enabled,
         table.overlap,
         table.start_delay,
+        *([declared.options] if declared.options != StartOptions() else []),
+        *filter(None, [declared.timetable]),
     )
     return blake2b(repr(facts).encode(), digest_size=12).hexdigest()
 
@@ -52,12 +54,14 @@ def compiled(declared: Declared) -> Schedule:
     now, table = datetime.now(UTC), declared.table
     spec = _spec(declared, now) if table.enabled else ScheduleSpec()
     spec.start_at = now + timedelta(seconds=table.start_delay) if table.start_delay else None
+    made = {messages.TIMETABLE_MEMO: messages.raw(declared.timetable)} if declared.timetable else {}
     action = ScheduleActionStartWorkflow(
         declared.workflow_type,
         args=[] if declared.input is None else [messages.raw(declared.input)],
         id=f"{declared.task_queue}-{declared.name}",
-        task_queue=declared.task_queue,
-        memo={FINGERPRINT_MEMO: fingerprint(declared)},
+        task_queue=declared.options.task_queue or declared.task_queue,
+        priority=declared.options.temporal_priority,
+        memo={messages.FINGERPRINT_MEMO: fingerprint(declared), **made},
     )
     return Schedule(action, spec, SchedulePolicy(overlap=_OVERLAP[table.overlap]))
 

@@ -18,15 +18,18 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
-from resilience.errors import SetupError
-from resilience.schedules import compiling
-from resilience.schedules.declaration import Declared
+from resilience.errors import JobConflict, SetupError
+from resilience.jobs import messages
+from resilience.jobs.scheduling import compiling
+from resilience.jobs.scheduling.declaration import Declared, schedule_id
 from resilience.schedules.triggers import Custom
 from resilience.telemetry import log
 from resilience.telemetry.redaction import Redacted
 from resilience.temporal.connection import is_not_found
 
 OWNER_MEMO = "resilience.task_queue"
+MAKER_MEMO = "resilience.made_for"
+"""Takes the place of `OWNER_MEMO` on a schedule made at run time, which no prune may delete."""
 AT_ONCE = 16
 MAX_NAP = 60.0
 
@@ -49,18 +52,20 @@ async def sync(
 
 async def _sync_one(client: Client, schedule: Declared, dry_run: bool) -> Change:
     handle = client.get_schedule_handle(schedule.id)
-    try:
-        described = await handle.describe()
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
-        if not dry_run:
-            with suppress(ScheduleAlreadyRunningError):  # another worker was quicker
-                owner = {OWNER_MEMO: schedule.task_queue}
+    memo = MAKER_MEMO if schedule.timetable else OWNER_MEMO
+    if (described := await _describe(client, schedule.id)) is None:
+        with suppress(ScheduleAlreadyRunningError):  # somebody else was quicker
+            if not dry_run:
+                owner = {memo: schedule.task_queue}
                 await client.create_schedule(schedule.id, compiling.compiled(schedule), memo=owner)
-        return "created"
-    if await described.memo_value(OWNER_MEMO, None) != schedule.task_queue:
-        raise SetupError(f"Temporal has a schedule {schedule.id} that is not ours; rename one")
+            return "created"
+        described = await handle.describe()
+    if await _memo(described, memo) != schedule.task_queue:
+        if schedule.timetable:
+            raise _not_made_at_run_time(schedule.name)
+        is_made = await described.memo_value(MAKER_MEMO, None)
+        what = "was made at run time" if is_made else "is not ours"
+        raise SetupError(f"Temporal has a schedule {schedule.id} that {what}; rename one")
     if await _fingerprint(described) == compiling.fingerprint(schedule):
         return "unchanged"
 
@@ -74,19 +79,54 @@ async def _sync_one(client: Client, schedule: Declared, dry_run: bool) -> Change
     return "updated"
 
 
+async def delete_made(client: Client, task_queue: str, name: str) -> bool:
+    """Delete a schedule that was made at run time. False if there is none."""
+    if (described := await _describe(client, id := schedule_id(task_queue, name))) is None:
+        return False
+    if await _memo(described, MAKER_MEMO) != task_queue:
+        raise _not_made_at_run_time(name)
+    try:
+        await client.get_schedule_handle(id).delete()
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+    return True
+
+
+def _not_made_at_run_time(name: str) -> JobConflict:
+    return JobConflict(f"the schedule {name} is declared in code or settings, or was made by hand")
+
+
+async def _memo(schedule: ScheduleDescription | ScheduleListDescription, name: str) -> object:
+    try:
+        return await schedule.memo_value(name, None)
+    except KeyError:  # the converter does not know its encoding
+        raise messages.unreadable(f"the schedule {schedule.id}") from None
+
+
+async def _describe(client: Client, id: str) -> ScheduleDescription | None:
+    try:
+        return await client.get_schedule_handle(id).describe()
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        return None
+
+
 async def _fingerprint(described: ScheduleDescription) -> object:
     action = described.schedule.action
     memo = action.memo if isinstance(action, ScheduleActionStartWorkflow) else None
-    payload = (memo or {}).get(compiling.FINGERPRINT_MEMO)
+    payload = (memo or {}).get(messages.FINGERPRINT_MEMO)
     return payload and (await described.data_converter.decode([payload]))[0]
 
 
 async def owned(
-    client: Client, task_queue: str
+    client: Client, task_queue: str, memos: Sequence[str] = (OWNER_MEMO,)
 ) -> AsyncIterator[tuple[str, ScheduleListDescription]]:
     """Our schedules for this task queue, by name. The list lags a second or so behind."""
     async for entry in await client.list_schedules():
-        if await entry.memo_value(OWNER_MEMO, None) == task_queue:
+        is_named_so = entry.id.startswith(f"{task_queue}/")  # others' memos may need other codecs
+        if is_named_so and task_queue in [await _memo(entry, memo) for memo in memos]:
             yield entry.id.removeprefix(f"{task_queue}/"), entry
 
 

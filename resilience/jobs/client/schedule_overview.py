@@ -11,11 +11,13 @@ from temporalio.service import RPCError
 
 from resilience.errors import JobNotFound, UnreadablePayload
 from resilience.jobs.client.jobs import Jobs
+from resilience.jobs.scheduling.declaration import Declared, schedule_id
+from resilience.jobs.scheduling.sync import AT_ONCE, MAKER_MEMO, OWNER_MEMO, owned
 from resilience.policy.values import suggest
 from resilience.schedules.calendars import zone_named
-from resilience.schedules.declaration import Declared, schedule_id
-from resilience.schedules.sync import AT_ONCE, owned
 from resilience.temporal.connection import is_not_found
+
+OURS = (OWNER_MEMO, MAKER_MEMO)
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,23 @@ async def overview(jobs: Jobs, declared: Sequence[Declared] | None) -> list[Sche
                 if not is_not_found(error):
                     raise
                 return ScheduleStatus(name, here[name].run if name in here else "", "not synced")
-            ours = here.get(name)
-            if declared is not None and ours is None:
+            ours, spec = here.get(name), described.schedule.spec
+            is_made = await described.memo_value(MAKER_MEMO, None)
+            if declared is not None and ours is None and not is_made:
                 state = "undeclared"
             elif described.schedule.state.paused:
                 state = "paused"
             else:
-                state = "disabled" if ours and not ours.table.enabled else "active"
-            zone = ours.table.timezone if ours else described.schedule.spec.time_zone_name
+                state = (
+                    "active"
+                    if (
+                        ours.table.enabled
+                        if ours
+                        else spec.calendars or spec.intervals or not is_made
+                    )
+                    else "disabled"
+                )
+            zone = ours.table.timezone if ours else spec.time_zone_name
             firings = [
                 at.astimezone(zone_named(zone) if zone else UTC)
                 for at in described.info.next_action_times
@@ -59,7 +70,7 @@ async def overview(jobs: Jobs, declared: Sequence[Declared] | None) -> list[Sche
             run = ours.run if ours else getattr(described.schedule.action, "workflow", "")
             return ScheduleStatus(name, run, state, firings[:5], *await _last_run(jobs, described))
 
-    names = here.keys() | {name async for name, _ in owned(client, jobs.task_queue)}
+    names = here.keys() | {name async for name, _ in owned(client, jobs.task_queue, OURS)}
     return await asyncio.gather(*map(status, sorted(names)))
 
 
@@ -81,5 +92,5 @@ async def operate(jobs: Jobs, name: str, operation: str) -> None:
     except RPCError as error:
         if not is_not_found(error):
             raise
-        known = [known async for known, _ in owned(client, jobs.task_queue)]
+        known = [known async for known, _ in owned(client, jobs.task_queue, OURS)]
         raise JobNotFound(f"there is no schedule named {name}; {suggest(name, known)}") from None
