@@ -142,3 +142,13 @@ def test_db_is_a_real_transaction_or_the_one_that_is_given(sync, url, rows):
         assert fake.drain()[0].state == "SUCCEEDED"
         own.rollback()
     assert rows() == [1, 1]
+
+
+def test_waiting_for_a_job_runs_it_in_the_tests_thread(sync):
+    @job
+    def thread(n: int) -> int:
+        return threading.get_ident()
+
+    with fake_jobs():
+        assert sync.run(thread, 1).result() == threading.get_ident()
+        assert [each.result for each in sync.map(thread, [1]).results()] == [threading.get_ident()]

@@ -92,7 +92,7 @@ class Exposed:
     ) -> JobStatus:
         """`input` has been validated, unless there is none."""
         id = None if key is None else self._id_for(target.name, key)
-        checked = target.checked(input) if input is None or target.lock else input
+        checked = target.checked(input) if input is None or target.lock else target.marked(input)
         job = Submission.of_json(target, checked, {"id": id, "delay": delay})
         return await self._backend.enqueue(job)
 

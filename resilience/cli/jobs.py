@@ -103,12 +103,12 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    _learn_queues(as_json)
+    _load_code(as_json)
 
     async def show(jobs: "Jobs") -> None:
         first, last = read_past(since, "--since"), read_past(until, "--until")
         listed = jobs.list(name=name, state=state, since=first, until=last, limit=limit)
-        found = [job async for job in listed]
+        found = sorted([job async for job in listed], key=lambda job: job.created_at, reverse=True)
         if as_json:
             print_json(found)
         elif found:
@@ -120,15 +120,16 @@ def list_(
     with_jobs(show, as_json)
 
 
-def _learn_queues(as_json: bool) -> None:
+def _load_code(as_json: bool) -> dict[str, Any]:
     """A list covers the queues of the jobs that have been imported."""
     from resilience.cli.targets import startable
 
     with reporting(as_json):
         try:
-            startable()
+            return startable()
         except SetupError as error:
             tell(f"jobs on queues of their own are left out, since {error}")
+            return {}
 
 
 def _details(job: JobStatus) -> dict[str, object]:
@@ -217,7 +218,7 @@ def retry(
     async def start(jobs: "Jobs") -> None:
         if failed and not (id or wait):
             first = read_past(since, "--since")
-            await retry_failed(jobs, name, first, dry_run=dry_run, as_json=as_json)
+            await retry_failed(jobs, name, first, known, dry_run=dry_run, as_json=as_json)
         elif id and not (failed or since or name or dry_run):
             await report_start(jobs, (await jobs.retry(id)).id, wait=wait, as_json=as_json)
         else:
@@ -225,6 +226,5 @@ def retry(
                 "write `retry ID [--wait]`, or `retry --failed [--since 1d] [--name X] [--dry-run]`"
             )
 
-    if failed:
-        _learn_queues(as_json)
+    known = _load_code(as_json) if failed else {}
     with_jobs(start, as_json)

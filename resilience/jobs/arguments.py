@@ -16,6 +16,17 @@ from resilience.policy.values import suggest
 
 SEVERAL = "*"
 """Stands for the name of the input's parameter, where there are several."""
+ALONE = " \t \t"
+"""Whitespace before the JSON of a job's one input, where that could later be misread as several."""
+
+
+def marked_if_ambiguous(json: str, parameter: str) -> str:
+    """`{"data": 1}` for `def hook(data)` must still mean that once `hook` has a second parameter."""
+    if f'"{parameter}"' in json and not json.startswith(ALONE):
+        with suppress(ValueError):
+            if isinstance(value := from_json(json), dict) and parameter in value:
+                return ALONE + json
+    return json
 
 
 class Arguments(Codec):
@@ -44,8 +55,11 @@ class Arguments(Codec):
             if self._alone and (self._first not in value or self._has_field_of_its_own_name()):
                 with suppress(ValueError):
                     return super().encode_as_given({self._first: value})
+            hint = f', or send its first argument as {{"{self._first}": …}}' if self._alone else ""
             raise ValueError(
-                f"the job has no parameter {unknown[0]}; {suggest(str(unknown[0]), self.types)}"
+                f"the job has no parameter {unknown[0]}; "
+                + suggest(str(unknown[0]), self.types).rstrip("?")
+                + hint
             )
         return super().encode_as_given(value)
 
@@ -69,6 +83,8 @@ class Arguments(Codec):
 
     def _read(self, text: str | bytes) -> tuple[dict[str, Any], bool]:
         """The arguments, and whether the text was the first one alone."""
+        if self._alone and text[: len(ALONE)] in (ALONE, ALONE.encode()):
+            return {self._first: self._alone.decode(text)}, True
         try:
             return super().decode(text), False
         except ValidationError as error:

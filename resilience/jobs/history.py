@@ -11,6 +11,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueRequest,
     GetWorkflowExecutionHistoryReverseRequest,
@@ -112,6 +113,9 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
             status = await _with_details(client, handle, described, status)
         if memo := await described.memo_value(messages.LINEAGE_MEMO, None, type_hint=RawValue):
             lineage = messages.json_of(memo, f"the job {id}")
+        if status.state.is_final and (last := await _last_checkpoints(client, described)):
+            kept = Record(status, "", lineage=lineage).inherited()
+            lineage = codec_for(Lineage).encode(replace(kept, checkpoints=kept.checkpoints | last))
     except UnreadablePayload as error:
         status = replace(status, problem=str(error))
         unreadable = error if status.state.is_final else None
@@ -160,10 +164,7 @@ async def _with_details(
         if pending.activity_type.name == messages.STEP:
             step, _, attempt = pending.activity_id.rpartition("#")
             queue = pending.activity_options.task_queue.name or queue
-            activity = (status.name, pending.activity_id, messages.STEP, queue)
-            details = await texts(
-                converter_for(client, status.id, activity), pending.heartbeat_details.payloads
-            )
+            details = await _heartbeat_of(client, described, pending)
             progress = messages.progress_in(details[0]) if len(details) == 1 else None
             status = replace(status, step=step, attempt=int(attempt), progress=progress)
             problem = messages.plain(details[1]) if len(details) > 1 else problem
@@ -193,6 +194,27 @@ async def _with_details(
     else:
         problem = await lack_of_workers(client, queue) or problem
     return replace(status, bookmarks=tuple(bookmarks), problem=problem)
+
+
+async def _heartbeat_of(
+    client: Client, described: WorkflowExecutionDescription, pending: PendingActivityInfo
+) -> list[str]:
+    queue = pending.activity_options.task_queue.name or described.task_queue
+    activity = (described.workflow_type, pending.activity_id, messages.STEP, queue)
+    converter = converter_for(client, described.id, activity)
+    return await texts(converter, pending.heartbeat_details.payloads)
+
+
+async def _last_checkpoints(
+    client: Client, described: WorkflowExecutionDescription
+) -> dict[str, str]:
+    """A workflow that was terminated had no chance to keep its running attempt's."""
+    for pending in described.raw_description.pending_activities:
+        if pending.activity_type.name == messages.STEP:
+            details = await _heartbeat_of(client, described, pending)
+            if checkpoint := messages.checkpoint_in([*map(messages.plain, details)]):
+                return {pending.activity_id.rpartition("#")[0]: checkpoint}
+    return {}
 
 
 async def _backoff_of(

@@ -10,7 +10,7 @@ from resilience._internal.codec.identity import canonical
 from resilience.attempts.templates import KeyTemplate
 from resilience.errors import InvalidInput
 from resilience.jobs import messages
-from resilience.jobs.arguments import Arguments
+from resilience.jobs.arguments import SEVERAL, Arguments, marked_if_ambiguous
 from resilience.jobs.options import StartOptions, checked_priority, fairness_key, startable_id
 from resilience.temporal.converter import JSONConverter
 from resilience.temporal.sdk_internals import WORKFLOW
@@ -81,7 +81,7 @@ class Target:
         if isinstance(value, RawJson):
             return self.checked(value.text)
         json = messages.encode(self.input.encode_as_given, value, f"the input of {self.name}")
-        return self.checked(json) if self.lock else json
+        return self.checked(json) if self.lock else self.marked(json)
 
     def checked(self, json: str | None) -> str | None:
         """JSON that the job will accept."""
@@ -90,7 +90,12 @@ class Target:
         value = self._decode(json)
         if self.lock:
             self.lock.render(self.key_fields(value))
-        return json
+        return json and self.marked(json)
+
+    def marked(self, json: str) -> str:
+        """As it is stored, so that it means the same if the job gains a parameter."""
+        parameter = self.job.input_parameter if self.job else None
+        return marked_if_ambiguous(json, parameter) if parameter and parameter != SEVERAL else json
 
     def options_for(self, json: str | None, priority: int | None = None) -> StartOptions:
         """The job's own options for this input. `priority` replaces its own."""

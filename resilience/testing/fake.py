@@ -1,6 +1,7 @@
 """`fake_jobs`: start and run jobs in a test, with no server."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from resilience.jobs.messages import Resumption
 from resilience.jobs.request import Submission
 from resilience.jobs.scheduling.declaration import Declared
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress
+from resilience.postgres.adapters import uses_django
 from resilience.testing.local_runs import LocalRun, LocalRunner
 
 
@@ -59,8 +61,7 @@ class FakeJobs:
 
         It returns the status of each. A failure raises nothing here.
         """
-        with suppress(RuntimeError):
-            asyncio.get_running_loop()
+        if _has_running_loop():
             return self._service.drain(_on_this_loop)
         with asyncio.Runner() as loop:
 
@@ -86,7 +87,21 @@ def fake_jobs(*, db: Any = None, shared: Any = None) -> Iterator[FakeJobs]:
 
 
 async def _on_this_loop(run: LocalRun) -> None:
-    await (run.to_the_end() if run.is_async else asyncio.to_thread(run_blocking, run.to_the_end()))
+    def in_a_thread() -> None:
+        try:
+            run_blocking(run.to_the_end())
+        finally:
+            if uses_django():  # or the test's database could not be dropped
+                sys.modules["django.db"].connections.close_all()
+
+    await (run.to_the_end() if run.is_async else asyncio.to_thread(in_a_thread))
+
+
+def _has_running_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
 
 
 class _FakeService(Service):
@@ -149,6 +164,13 @@ class _FakeService(Service):
     async def started_with(self, id: str, name: str) -> tuple[Start, dict[str, str]]:
         job = self._runs[id].submission
         return Start(name, job.input, replace(job.options, delay=0), job.headers), {}
+
+    def before_blocking_on(self, id: str) -> None:
+        """In the caller's thread, a job is inside a Django test's transaction."""
+        for run in () if _has_running_loop() else run_blocking(self._runs_of(id)):
+            if run.can_begin:
+                with instant_retries():
+                    (asyncio.run if run.is_async else run_blocking)(run.to_the_end())
 
     async def wait(self, id: str, name: str | None, *, enqueued: bool) -> str:
         for run in await self._runs_of(id):

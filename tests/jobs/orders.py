@@ -82,3 +82,15 @@ class Steps:
         if order.rounds > 1:
             workflow.continue_as_new(replace(order, rounds=order.rounds - 1))
         return f"{type(receipt).__name__} {receipt.cents}"
+
+
+@workflow.defn
+class Together:
+    @workflow.run
+    async def run(self) -> None:
+        try:
+            calls = (run_job(charge, Order(cents)) for cents in (HANGS, -1))
+            await asyncio.gather(*calls, return_exceptions=True)
+        except asyncio.CancelledError:
+            await run_job(release, {"why": "together"})
+            raise

@@ -83,6 +83,8 @@ def optional(n: int = 1): ...
 def one(n: int): ...
 def two(n: int, m: int = 0): ...
 def three(n: int, m: int = 0, k: list[int] = []): ...  # noqa: B006
+def hook(data: dict): ...
+def hook_and_flag(data: dict, flag: bool = False): ...
 def model(email: Email): ...
 def model_and_flag(email: Email, flag: bool = False): ...
 
@@ -92,6 +94,8 @@ def model_and_flag(email: Email, flag: bool = False): ...
     [
         (none, [], optional),
         (one, [7], two),
+        (hook, [{"data": {"id": 7}}], hook_and_flag),
+        (hook, [{"type": "paid", "data": {"id": 7}}], hook_and_flag),
         (two, [{"n": 7, "m": 1}], three),
         (model, [Email(email="a", subject="b")], model_and_flag),
     ],
@@ -161,6 +165,8 @@ async def use(jobs: Jobs, sync: SyncJobs, order: Order) -> None:
     assert_type(await jobs.run(both), JobHandle[float])
     assert_type(await jobs.run(several, {"a": 1}), JobHandle[bytes])
     assert_type(await jobs.run(late, 1), JobHandle[int])
+    sync.run(late, 1)
+    assert_type(sync.run(late, 1).result(), int)
     assert_type(await jobs.run("by-name", 1), JobHandle[Any])
     assert_type(await run_job(charge, order), int)
     assert_type(await run_job(double, 1), str)

@@ -34,8 +34,8 @@ async def test_it_is_kept_over_attempts_waits_and_retry(jobs, working, kind, err
     assert seen == [None, {"at": 1}, {"at": 2}, {"at": 2}]
 
 
-@pytest.mark.parametrize("ending", ["cancel", "timeout", "shutdown"])
-async def test_it_is_kept_when_the_attempt_is_stopped(jobs, working, ending):
+@pytest.mark.parametrize("ending", ["cancel", "force", "timeout", "shutdown"])
+async def test_it_is_kept_when_the_attempt_is_stopped(jobs, working, client, ending):
     @job(timeout="11s" if ending != "timeout" else "1s")
     async def long(context: JobContext) -> int:
         if not context.last_checkpoint:
@@ -48,8 +48,10 @@ async def test_it_is_kept_when_the_attempt_is_stopped(jobs, working, ending):
     async with working(long):
         handle = await jobs.run(long)
         await eventually(lambda: began)
-        if ending == "cancel":
-            await handle.cancel()
+        if ending == "force":
+            await eventually(lambda: _has_heartbeat(client, handle.id))
+        if ending in ("cancel", "force"):
+            await handle.cancel(force=ending == "force")
             with pytest.raises(JobFailed, match="cancelled"):
                 await handle.result()
             handle = await handle.retry()
@@ -77,15 +79,16 @@ async def test_it_outlives_a_killed_worker(served, jobs, client):
     )
     worker, handle = served.worker(), await jobs.run("long")
 
-    async def is_stored():
-        pending = await _pending(client, handle.id)
-        return pending and pending.heartbeat_details.payloads
-
-    await eventually(is_stored)
+    await eventually(lambda: _has_heartbeat(client, handle.id))
     assert (await handle.status()).progress is None
     worker.kill()
     served.worker()
     assert await handle.result(60) == 7
+
+
+async def _has_heartbeat(client, id):
+    pending = await _pending(client, id)
+    return pending and pending.heartbeat_details.payloads
 
 
 async def _pending(client, id):

@@ -7,25 +7,25 @@ from temporalio.worker import Replayer, Worker
 
 from resilience import JobCancelled, JobFailed, ResiliencePlugin, run_job
 from tests.jobs import orders
-from tests.jobs.orders import JOBS, Order, Steps, events
+from tests.jobs.orders import JOBS, Order, Steps, Together, events
 from tests.waiting import eventually
 
 
-@pytest.fixture(params=["cached", "replayed at each task"])
-async def worker(request, jobs, client, queue):
+@pytest.fixture
+async def worker(jobs, client, queue):
+    """Each history that a test leaves must replay."""
     events.clear()
-    cache = {} if request.param == "cached" else {"max_cached_workflows": 0}
-    plugins = [ResiliencePlugin(JOBS)]
-    async with Worker(client, task_queue=queue, workflows=[Steps], plugins=plugins, **cache):
+    options = {"workflows": [Steps, Together], "plugins": [ResiliencePlugin(JOBS)]}
+    async with Worker(client, task_queue=queue, **options):
         yield
+    histories = client.list_workflows(f"TaskQueue = '{queue}'").map_histories()
+    await Replayer(**options).replay_workflows(histories)
 
 
-async def test_it_returns_typed_results_and_replays(jobs, worker, client):
+async def test_it_returns_typed_results(jobs, worker):
     handle = await jobs.run(Steps, Order(cents=5))
     assert await handle.result() == "Receipt 5"
     assert events == ["reserve", "charge"]
-    history = await client.get_workflow_handle(handle.id).fetch_history()
-    await Replayer(workflows=[Steps], plugins=[ResiliencePlugin(JOBS)]).replay_workflow(history)
 
 
 async def test_a_failure_can_be_undone_and_fails_the_workflow_as_itself(jobs, worker):
@@ -92,3 +92,12 @@ async def test_a_wrong_input_or_a_used_id_fails_the_workflow(jobs, worker, queue
 def test_it_is_refused_outside_a_workflow():
     with pytest.raises(RuntimeError, match="Jobs"):
         asyncio.run(run_job(orders.reserve))
+
+
+async def test_gathered_jobs_stop_before_the_undo(jobs, worker):
+    handle = await jobs.run(Together)
+    await eventually(lambda: events.count("charge") == 2)
+    await handle.cancel()
+    with pytest.raises(JobCancelled):
+        await handle.result(30)
+    assert events[2:] == ["stopped", "release together"]

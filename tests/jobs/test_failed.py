@@ -141,7 +141,8 @@ async def test_retry_failed_retries_each_once(served, jobs, queue):
     served.worker()
     for name, *input in [("export", 0), ("export", 1), ("export", 2), ("other",), ("Parent",)]:
         await jobs.run(name, *input, id=f"{queue}-{name}{input}")
-    await listed(jobs, 6, state="failed")
+    await jobs.map("export", [1], id=f"{queue}-map")
+    await listed(jobs, 7, state="failed")
     served.write("fixed", "")
 
     def retry(*options):
@@ -153,10 +154,12 @@ async def test_retry_failed_retries_each_once(served, jobs, queue):
     retried, found, said = retry("--dry-run", "--since", "1d")
     assert (retried, len(found)) == ([], 5) and "skipped 1 part of a workflow" in said
     assert retry("--since", "2999-01-01")[1] == {}
-    assert retry("--name", "export")[0] == ["export[0]", "export[1]", "export[2]"]
-    await listed(jobs, 7, state="failed")
+    assert retry("--name", "export")[0] == ["export[0]", "export[1]", "export[2]", "map"]
+    await listed(jobs, 8, state="failed")
     retried, _, said = retry()
-    assert retried == ["other[]", "Parent[]", "export[0]-retry-1"]
-    assert "retried 3 of 3" in said and "skipped 3 already retried" in said
+    assert retried == ["other[]", "export[0]-retry-1"]
+    assert "retried 2 of 2" in said and "skipped 4 already retried" in said
+    assert "skipped 1 of your own workflows" in said
+    assert retry("--name", "Parent")[0] == ["Parent[]"]
     for wrong in (["--since", "yesterday", "--failed"], ["--dry-run", "some-id"], []):
         assert served.run("retry", *wrong).returncode == 2

@@ -13,6 +13,7 @@ from resilience._internal.sync_bridge import maybe_await
 from resilience.jobs import messages
 from resilience.jobs.map import protocol, uploading
 from resilience.jobs.map.shards import shard_id
+from resilience.jobs.options import StartOptions
 from resilience.jobs.status import MapProgress
 from tests.jobs.making import job_of
 from tests.waiting import eventually, until
@@ -201,7 +202,7 @@ async def test_shards_that_ended_before_their_map_knew_are_counted(
             return await start(backend, submission)
         manifest = codec_for(protocol.Manifest).decode(submission.input)
         if heard:
-            await start(backend, replace(submission, delay=2))
+            await start(backend, replace(submission, options=StartOptions(delay=2)))
         for number in range(manifest.shards):
             go = protocol.StartShard(submission.id, number, manifest.job, manifest.lineage)
             shard = await client.start_workflow(

@@ -307,7 +307,7 @@ def test_a_module_can_prefix_its_jobs(project):
 @pytest.mark.parametrize(
     ("define", "words"),
     [
-        (lambda: [job(name="two")(lambda a, b: 0)], "one input"),
+        (lambda: [job(name="two")(lambda *a: 0)], "given by name"),
         (lambda: [job(name="a b")(lambda: 0)], "its name"),
         (lambda: [job(name="x", timeout="soon")(lambda: 0)], "timeout should be"),
         (lambda: [job(name="x", exclusive="{n")(lambda n: 0)], "should look like"),

@@ -18,7 +18,7 @@ from resilience._internal.durations import DurationLike, seconds
 from resilience.errors import InvalidInput, UnreadablePayload
 from resilience.jobs import history
 from resilience.jobs.client.backend import Backend
-from resilience.jobs.map.protocol import SHARD
+from resilience.jobs.map.protocol import MAP, SHARD
 from resilience.jobs.outbox.table import status_of
 from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
@@ -155,6 +155,9 @@ async def _with_error(client: Client, execution: WorkflowExecution) -> JobStatus
         )
         with suppress(UnreadablePayload, RPCError):
             status, _ = await history.with_outcome(handle, status)
+            if status.name == MAP:
+                manifest = (await history.started_with(client, status.id)).input
+                return replace(status, step=json.loads(manifest or "")["job"])
             status = await history.with_last_attempt(client, execution, status)
     return status
 

@@ -37,6 +37,9 @@ class Service(Backend):
         """The result as JSON, or `JobFailed`."""
         return await self._outcomes.wait(id, name, enqueued=enqueued)
 
+    def before_blocking_on(self, id: str) -> None:
+        """A sync client calls this in its caller's thread, before it waits for a job or a map."""
+
     def listed(self, wanted: Filter, limit: int | None) -> AsyncIterator[JobStatus]:
         return listed(self, wanted, limit)
 

@@ -216,6 +216,9 @@ class SyncJobs:
     def handle(self, id: str, job: Any = None) -> "SyncJobHandle[Any]":
         return SyncJobHandle(self, self._started().handle(id, job))
 
+    def _before_blocking_on(self, id: str) -> None:
+        self._started()._backend.before_blocking_on(id)
+
     def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
         ahead = ReadAhead(items)
         try:
@@ -265,6 +268,7 @@ class SyncJobHandle(Generic[T]):
         self._handle = handle
 
     def result(self, timeout: Delay = None) -> T:
+        self._jobs._before_blocking_on(self.id)
         return self._jobs._call(lambda _: self._handle.result(timeout))
 
     def status(self) -> JobStatus:
@@ -292,16 +296,21 @@ class SyncMapHandle(Generic[T]):
         return self._jobs._call(lambda _: self._handle.progress())
 
     def wait(self, timeout: Delay = None) -> MapProgress:
+        self._jobs._before_blocking_on(self.id)
         return self._jobs._call(lambda _: self._handle.wait(timeout))
 
     def outcomes(self) -> Iterator[Outcome[T]]:
-        return self._jobs._iterate(self._handle.outcomes())
+        return self._read(self._handle.outcomes())
 
     def results(self) -> Iterator[Outcome[T]]:
-        return self._jobs._iterate(self._handle.results())
+        return self._read(self._handle.results())
 
     def failures(self) -> Iterator[Outcome[T]]:
-        return self._jobs._iterate(self._handle.failures())
+        return self._read(self._handle.failures())
+
+    def _read(self, outcomes: AsyncIterator[Outcome[T]]) -> Iterator[Outcome[T]]:
+        self._jobs._before_blocking_on(self.id)
+        return self._jobs._iterate(outcomes)
 
     def cancel(self) -> None:
         self._jobs.cancel(self.id)

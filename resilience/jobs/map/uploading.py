@@ -97,9 +97,9 @@ async def numbered(
     index = 0
     async for item in items if isinstance(items, AsyncIterable) else _each(items):
         if isinstance(item, RawJson):
-            yield index if item.index is None else item.index, item.text
+            yield index if item.index is None else item.index, target.marked(item.text)
         else:
-            yield index, encode(item)
+            yield index, target.marked(encode(item))
         index += 1
 
 
