@@ -12,6 +12,8 @@ ALL = [
     "commands",
     "schedules",
     "jobs",
+    "enqueued",
+    "paths",
     "scale",
     "outage",
     "resources",

@@ -12,9 +12,12 @@ from benchmarks.running import Arena, at_most, cpu_seconds
 
 ROUNDS = 3
 NAMES = {
-    "our_job": "resilience",
-    "temporal_decorated": "resilience",
+    "our_job": "quick job",
+    "our_default_job": "default job",
+    "our_standalone": "our standalone activity",
+    "temporal_decorated": "decorated activity",
     "temporal": "Temporal",
+    "standalone": "standalone activity",
     "dbos_queue": "DBOS",
     "procrastinate_queue": "Procrastinate",
 }
@@ -70,16 +73,17 @@ def race(title, units, measure, contenders, rounds=ROUNDS, **options):
     runners = {NAMES[each]: lambda each=each: asyncio.run(once(each)) for each in contenders}
     samples = in_turns(runners, rounds)
     for index, unit in enumerate(units):
-        compare(title, unit, {name: [s[index] for s in runs] for name, runs in samples.items()})
+        figures = {name: [s[index] for s in runs] for name, runs in samples.items()}
+        for ours in (each for each in contenders if each.startswith("our") or "decorated" in each):
+            compare(title, unit, figures, NAMES[ours])
 
 
 RATE = ["a second", "ms of CPU each, all processes"]
 QUEUES = ["dbos_queue", "procrastinate_queue"]
+ON_TEMPORAL = ["our_job", "our_default_job", "our_standalone", "temporal", "standalone"]
 CASES = {
     "bulk": lambda: race("10,000 items in bulk", RATE, bulk, ["our_job", *QUEUES], rounds=2),
-    "latency": lambda: race(
-        "One job at a time", ["ms, p50"], p50, ["our_job", "temporal", *QUEUES]
-    ),
+    "latency": lambda: race("One job at a time", ["ms, p50"], p50, [*ON_TEMPORAL, *QUEUES]),
     "eager": lambda: race(
         "One at a time, worker in the caller's process",
         ["ms, p50"],
@@ -87,7 +91,7 @@ CASES = {
         ["our_job", "temporal"],
         together=True,
     ),
-    "burst": lambda: race("1,000 jobs at once", RATE, burst, ["our_job", "temporal"]),
+    "burst": lambda: race("1,000 jobs at once", RATE, burst, ON_TEMPORAL, rounds=2),
     "overhead": lambda: race(
         "A decorated activity, and a bare one",
         [RATE[1], "ms of the worker's CPU"],

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -52,6 +53,7 @@ class Arena(AsyncExitStack):
         url = self.stack.postgres.url
         os.environ["RESILIENCE_POSTGRES__URL"] = url
         os.environ["RESILIENCE_TEMPORAL__ADDRESS"] = self.stack.temporal.address
+        os.environ["RESILIENCE_TEMPORAL__TASK_QUEUE"] = "bench"
         configure()
         self.environment = os.environ | ({"BENCH_RUNS": str(self.runs_file)} if self.faults else {})
         if self.proxied:
@@ -67,7 +69,8 @@ class Arena(AsyncExitStack):
         else:
             self.start_worker()
             self.callback(lambda: (self.worker.kill(), self.worker.wait()))
-            self.callback(asyncio.create_task(self.supervise()).cancel)
+            self.supervising = asyncio.create_task(self.supervise())
+            self.callback(self.supervising.cancel)
         await self.warm_up()
         return self
 
@@ -84,6 +87,12 @@ class Arena(AsyncExitStack):
         with (self.stack.folder / "worker.log").open("a") as log:
             command = [sys.executable, "-m", "benchmarks.contenders", self.contender]
             self.worker = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
+
+    async def stop_worker(self):
+        """Gently, or Temporal would go on giving tasks to its polls."""
+        self.supervising.cancel()
+        self.worker.send_signal(signal.SIGINT)
+        await asyncio.to_thread(self.worker.wait)
 
     async def supervise(self):
         while True:

@@ -21,28 +21,28 @@ def short_sync(row: tuple[int, str], db) -> None:
     db.execute(INSERT, row)
 
 
-async def work(client=None):
+async def work(client=None, **options):
     client = client or await Client.connect(address())
     slots = {"max_concurrent_activities": SLOTS, "max_concurrent_local_activities": SLOTS}
-    await Worker(client, task_queue="bench", plugins=[ResiliencePlugin()], **slots).run()
+    await Worker(client, task_queue="bench", plugins=[ResiliencePlugin()], **slots, **options).run()
 
 
 class Starter:
-    def __init__(self, client, jobs):
-        self.client, self.jobs = client, jobs
+    def __init__(self, client, jobs, function):
+        self.client, self.jobs, self.function = client, jobs, function
 
     async def start(self, numbers, note=""):
         self.map = await self.jobs.map(short, ((n, note) for n in numbers))
 
     async def run(self, n, note=""):
-        await (await self.jobs.run(short, (n, note))).result()
+        await (await self.jobs.run(self.function, (n, note))).result()
 
     async def failed(self):
         return (await self.map.wait()).failed
 
 
 @asynccontextmanager
-async def connect():
+async def connect(function=short):
     client = await Client.connect(address())
     async with Jobs.connect(client, task_queue="bench") as jobs:
-        yield Starter(client, jobs)
+        yield Starter(client, jobs, function)

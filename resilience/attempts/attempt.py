@@ -48,7 +48,7 @@ class Slot:
     """The place in a worker that an attempt occupies, and so how long it may wait there."""
 
     kind: str
-    """Slots of one kind are counted together: "task", "thread" or "local"."""
+    """Slots of one kind are counted together: "task", "thread", "local" or "row"."""
     max_wait: float
     queued_for: float = 0
     """How long the attempt was due before a worker took it."""
@@ -61,6 +61,8 @@ class Slot:
     """After a longer wait, the body needs a new attempt."""
     needs_new_attempt: bool = False
     """Whether it does after any `keep_alive`, too."""
+    recall: Callable[[], Awaitable[bool]] | None = None
+    """Calls the attempt back after it was deferred, if it is not an activity of its own."""
 
 
 @dataclass(eq=False)

@@ -53,6 +53,7 @@ def job(
     queue: str | None = None,
     priority: int | None = None,
     fairness: str | None = None,
+    batch: bool = False,
     **keys: Unpack[RetryKeys],
 ) -> Callable[[F], F]: ...
 def job(function: Any = None, /, **options: Any) -> Any:
@@ -71,6 +72,8 @@ def job(function: Any = None, /, **options: Any) -> Any:
 
     `queue` is its task queue. In a backlog, jobs go by `priority`, from 1 (urgent) to 5, and then
     the values of the key `fairness`, such as `"tenant:{tenant_id}"`, take turns.
+
+    With `batch`, enqueued jobs run many to an activity, which is much faster than a workflow each.
     """
     if function is None:
         return partial(job, **options)
@@ -118,6 +121,7 @@ class Job:
         queue: str | None = None,
         priority: int | None = None,
         fairness: str | None = None,
+        batch: bool = False,
         **keys: Any,
     ) -> None:
         self.source = function
@@ -127,7 +131,7 @@ class Job:
         module: Mapping[str, Any] = getattr(inspect.unwrap(function), "__globals__", {})
         self.name: str = module.get("__job_prefix__", "") + (name or function.__name__)
         self.description = inspect.getdoc(function) or ""
-        self.http, self.atomic = http, atomic
+        self.http, self.atomic, self.batch = http, atomic, batch
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self.takes_db, self.takes_context = "db" in parameters, "context" in parameters
@@ -166,6 +170,11 @@ class Job:
         """Whether attempt 1 can be a local activity, which a crash runs again uncounted."""
         short = self.timeout <= MAX_QUICK_TIMEOUT and self.lock is None
         return short and self.config.policy().max_attempts > 1
+
+    @property
+    def is_batched(self) -> bool:
+        """After a crash nobody knows which of a batch had begun, so each must be allowed a retry."""
+        return self.batch and self.config.policy().max_attempts > 1
 
     @cached_property
     def target(self) -> Target:

@@ -27,6 +27,7 @@ from temporalio.common import RawValue
 from temporalio.converter import (
     DataConverter,
 )
+from temporalio.service import RPCError
 
 from resilience._internal.codec import codec_for
 from resilience.errors import UnreadablePayload
@@ -36,6 +37,7 @@ from resilience.jobs.options import StartOptions
 from resilience.jobs.outcomes import failure_of, is_cancelled, real_cause
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
+from resilience.temporal.connection import is_not_found
 from resilience.temporal.converter import converter_for
 from resilience.temporal.starting import Headers, inherited
 
@@ -302,13 +304,27 @@ async def is_polled(client: Client, task_queue: str) -> bool:
 
 async def awaits_worker(client: Client, id: str) -> bool:
     """Whether the job is due, and a worker has yet to finish its workflow task or take its activity."""
-    described = await client.get_workflow_handle(id).describe()
+    try:
+        described = await client.get_workflow_handle(id).describe()
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        return False
     activities = described.raw_description.pending_activities
     is_queued = any(
         each.attempt == 1 and not each.HasField("last_started_time") for each in activities
     )
     has_task = described.raw_description.pending_workflow_task.attempt == 1
     return summary(described).state is JobState.RUNNING and (has_task or is_queued)
+
+
+async def is_running(client: Client, id: str) -> bool:
+    try:
+        return (await client.get_workflow_handle(id).describe()).close_time is None
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        return False
 
 
 async def started_with(client: Client, id: str) -> Start:

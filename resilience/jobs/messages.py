@@ -34,6 +34,8 @@ MAX_CRASHES = 3
 
 BEGIN = "resilience.begin"
 STEP = "resilience.step"
+ROWS, RUN_ROWS = "resilience.rows", "resilience.run_rows"
+"""The workflow and the activity of batched jobs."""
 GIVE_UP = "resilience.give_up"
 SCHEDULED_WORKFLOW = "resilience.schedule"
 """Stands between a schedule and a user's own workflow."""
@@ -169,6 +171,11 @@ def retry_in(error: BaseException | None) -> float | None:
     """The delay that a failed attempt asks for, if it is to be retried."""
     asked = _first_detail(error.details if isinstance(error, ApplicationError) else (), "retry_in")
     return None if asked is None else float(asked)
+
+
+def backoff_summary(attempt: int, step: str, error_type: str, message: str) -> str:
+    """`status` shows it, and reads the attempt and the step back out of it."""
+    return f"attempt {attempt} of {step} failed with {error_type}: {message}"
 
 
 def checkpoint_in(news: BaseException | Sequence[Any] | None) -> str | None:

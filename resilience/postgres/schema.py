@@ -8,8 +8,8 @@ from resilience.policy.faults import sqlstate
 from resilience.postgres.keys import as_arguments
 from resilience.postgres.link import Link
 
-WITHOUT_LIMITS, WITH_LIMITS = 2, 3
-"""The oldest versions that serve. Later ones only add speed."""
+WITHOUT_LIMITS, WITH_LIMITS, WITH_LANES = 2, 3, 4
+"""A resource's limits need the second. The third only makes the outbox faster."""
 
 _PREAMBLE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT pg_advisory_xact_lock({as_arguments("resilience.migrations")});

@@ -38,6 +38,9 @@ def current() -> dict[str, str]:
 
 @contextmanager
 def continuing(stored: Mapping[str, Any]) -> Iterator[None]:
+    if "traceparent" not in stored:
+        yield
+        return
     token = context.attach(_W3C.extract(stored))
     try:
         yield

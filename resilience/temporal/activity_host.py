@@ -193,15 +193,15 @@ def attempt_of(
         is_async=is_async,
         workflow_id=info.workflow_id,
         slot=slot,
-        since=place_in_line(info, info.scheduled_time.timestamp()),
+        since=place_in_line(info.priority.priority_key, info.scheduled_time.timestamp()),
         is_stopping=activity.is_worker_shutdown,
         describe=describe_with_converter,
     )
 
 
-def place_in_line(info: activity.Info, due: float) -> float:
+def place_in_line(priority: int | None, due: float) -> float:
     """Wherever attempts wait oldest first, each step of priority counts as months of age."""
-    return due + ((info.priority.priority_key or 3) - 3) * 1e7
+    return due + ((priority or 3) - 3) * 1e7
 
 
 def is_the_running_activity(name: str | None) -> bool:

@@ -8,7 +8,9 @@ import asyncio
 import heapq
 import threading
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from math import inf
 from time import monotonic
@@ -39,9 +41,7 @@ class _Entry(NamedTuple):
     since: float
     order: int
     due: float
-    workflow_id: str
-    run_id: str
-    activity_id: str
+    recall: Callable[[], Awaitable[bool]]
 
 
 class Recalls:
@@ -53,7 +53,7 @@ class Recalls:
         """Those whose deferral may not have reached Temporal yet."""
         self._order = count()
         self._size = 0
-        self._is_running = False
+        self._client: Client | None = None
         self._backlog_at = -inf
         self._mutex = threading.Lock()
 
@@ -65,19 +65,27 @@ class Recalls:
         outcome = await proceed()
         # A reset sets the count of attempts back, which a workflow that limits them would notice.
         if isinstance(outcome, Deferred) and outcome.room and attempt.caller.max_attempts == inf:
-            info, now = activity.info(), monotonic()
-            has_space = self._is_running and self._size < MAX_REMEMBERED
-            if has_space and info.workflow_id and info.workflow_run_id and not info.is_local:
-                names = info.workflow_id, info.workflow_run_id, info.activity_id
-                entry = _Entry(attempt.since, next(self._order), now + outcome.delay, *names)
+            recall = attempt.slot.recall or self._by_reset()
+            if recall and self._client and self._size < MAX_REMEMBERED:
+                entry = _Entry(
+                    attempt.since, next(self._order), monotonic() + outcome.delay, recall
+                )
                 with self._mutex:
-                    self._arriving.append((now, outcome.room, entry))
+                    self._arriving.append((monotonic(), outcome.room, entry))
                     self._size += 1
         return outcome
 
+    def _by_reset(self) -> Callable[[], Awaitable[bool]] | None:
+        info = activity.info()
+        if not (self._client and info.workflow_id and info.workflow_run_id) or info.is_local:
+            return None
+        return partial(
+            _reset, self._client, info.workflow_id, info.workflow_run_id, info.activity_id
+        )
+
     async def run(self, client: Client) -> None:
         """Keep calling them back, for as long as the worker runs."""
-        self._is_running, swept_at = True, monotonic()
+        self._client, swept_at = client, monotonic()
         while True:
             await asyncio.sleep(TICK if self._size else 5 * TICK)
             self._file_arrivals()
@@ -87,7 +95,7 @@ class Recalls:
             if monotonic() - self._backlog_at < MAX_BACKLOG:
                 continue
             wanted = [entry for room in list(self._deferred) for entry in self._oldest(room)]
-            if not all(await asyncio.gather(*(_recall(client, entry) for entry in wanted))):
+            if not all(await asyncio.gather(*(entry.recall() for entry in wanted))):
                 await asyncio.sleep(AFTER_REFUSAL)
 
     def _file_arrivals(self) -> None:
@@ -113,13 +121,13 @@ class Recalls:
                 del self._deferred[room]
 
 
-async def _recall(client: Client, entry: _Entry) -> bool:
+async def _reset(client: Client, workflow_id: str, run_id: str, activity_id: str) -> bool:
     """False if the server is unreachable, is overloaded or does not allow it."""
     request = ResetActivityRequest(
         namespace=client.namespace,
         identity=client.identity,
-        execution=WorkflowExecution(workflow_id=entry.workflow_id, run_id=entry.run_id),
-        id=entry.activity_id,
+        execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
+        id=activity_id,
         keep_paused=True,
     )
     try:

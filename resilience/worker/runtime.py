@@ -28,12 +28,13 @@ from resilience.jobs.runtime.activities import JobActivities
 from resilience.jobs.runtime.batch import Batches
 from resilience.jobs.runtime.catalog import Catalog
 from resilience.jobs.runtime.executor import Capacity
+from resilience.jobs.runtime.rows import Rows
 from resilience.jobs.runtime.supervisor import Supervisor
 from resilience.jobs.scheduling.declaration import declared
 from resilience.jobs.scheduling.sync import keep_armed, sync
 from resilience.jobs.starter import Starter
 from resilience.jobs.workflows.job import workflows_for
-from resilience.jobs.workflows.map import map_workflows
+from resilience.jobs.workflows.map import bulk_workflows
 from resilience.retry.decorator import ours
 from resilience.schedules.triggers import Custom
 from resilience.settings.schedule_tables import UnitsTable
@@ -90,6 +91,8 @@ class WorkerRuntime:
         ]
         self.state = WorkerState(_slots(config))
         self._activities = JobActivities(catalog, Capacity(self.state))
+        slots = config.get("max_concurrent_activities") or DEFAULT_SLOTS
+        self._rows = Rows(Batches(self._activities, slots))
 
     def register(self, config: WorkerConfig) -> None:
         """A worker with nothing of ours to run keeps polling for just what it did."""
@@ -104,14 +107,12 @@ class WorkerRuntime:
         if not (names or config.get("activities")):  # a schedule needs only a local activity
             config["no_remote_activities"] = True
         workflows = our_workflows(names, _versioning(config))
-        batches = Batches(
-            self._activities, config.get("max_concurrent_activities") or DEFAULT_SLOTS
-        )
         activities: list[Any] = [
             self._activities.begin,
             self._activities.step,
             self._activities.give_up,
-            batches.run,
+            self._rows.batches.run,
+            self._rows.run,
             start_shards,
             cancel_shards,
         ]
@@ -149,14 +150,15 @@ class WorkerRuntime:
                     in_background(keep_armed(client, schedule))
             if settings.current().postgres.url is not None:
                 table = cleanup.enter_context(closing(JobTable(client.namespace, CONNECTIONS)))
-                in_background(Relay(Starter(client, self._task_queue), table).run())
+                self._rows.table = table
+                in_background(Relay(Starter(client, self._task_queue), table, self._rows).run())
             yield
 
 
 def our_workflows(
     names: Iterable[str], versioning: VersioningBehavior = VersioningBehavior.UNSPECIFIED
 ) -> list[type]:
-    return [*workflows_for(names, versioning), *map_workflows(versioning)]
+    return [*workflows_for(names, versioning), *bulk_workflows(versioning)]
 
 
 def _slots(config: WorkerConfig) -> dict[str, int]:
@@ -166,7 +168,7 @@ def _slots(config: WorkerConfig) -> dict[str, int]:
     slots = config.get("max_concurrent_activities") or DEFAULT_SLOTS
     threads = getattr(config.get("activity_executor"), "_max_workers", slots)
     local = config.get("max_concurrent_local_activities") or DEFAULT_SLOTS
-    return {"task": slots, "thread": min(slots, threads), "local": local}
+    return {"task": slots, "thread": min(slots, threads), "local": local, "row": slots}
 
 
 @cache

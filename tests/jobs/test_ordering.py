@@ -22,6 +22,7 @@ from resilience import (
 from resilience.api import create_app
 from resilience.cli.checkup import ordering
 from resilience.jobs.definition import Job
+from resilience.jobs.outbox.lanes import Lanes
 from tests.waiting import eventually
 
 ONE_SLOT = {"max_concurrent_activities": 1}
@@ -150,23 +151,23 @@ async def test_a_job_passes_a_backlog(jobs, working, how, backlog, option):
     assert ran.index("small") - before < 25
 
 
-async def test_the_outbox_takes_lanes_in_order_and_in_turn(jobs, queue, sql):
+async def test_the_outbox_takes_lanes_in_order_and_in_turn(jobs, queue):
     @job(fairness="{tenant}")
     def work(tenant: str) -> None: ...
 
     for tenant, priority in [("z", 5), *[("a", 3)] * 5, ("b", 3), ("b", 3), ("c", None), ("y", 1)]:
         await jobs.enqueue(work, tenant, priority=priority)
 
-    async def claim(limit, after="", each=50):
-        rows = await jobs._backend.table.query(
-            "claim_to_start", task_queue=queue, limit=limit, each=each, last_priority=5, after=after
-        )
-        return "".join(sorted(json.loads(row["input"]) for row in rows))
+    lanes = Lanes(jobs._backend.table, queue, "work")
 
-    assert await claim(4) == "abcy"
-    assert await claim(1, after="3a") == "b"
-    assert await claim(50, each=1) == "az"
-    assert await claim(50) == "aaa"
+    async def claim(limit, **options):
+        return "".join(json.loads(row["input"]) for row in await lanes.claim(limit, **options))
+
+    assert await claim(9, last_priority=2) == "y"
+    assert [await claim(1), await claim(1), await claim(1)] == ["a", "b", "c"]
+    assert await claim(9) == "z"
+    assert await claim(4) == "aab"
+    assert await claim(9, each=1) == "a"
 
 
 async def test_at_is_a_moment_with_a_zone(jobs):

@@ -24,7 +24,7 @@ from resilience._internal.sync_bridge import pause, run_blocking
 from tests.calling import Caller, Request
 
 ACTIVITIES = ["activity", "local activity", "standalone activity"]
-JOBS = ["job", "quick job", "step", "map item"]
+JOBS = ["job", "quick job", "step", "map item", "batched job"]
 DURABLE = ACTIVITIES + JOBS
 ALL = ["plain call", *DURABLE]
 
@@ -63,9 +63,9 @@ class Host(AsyncExitStack):
         self.database = (AsyncDatabase if self.is_async else Database)()
         self.callback(self.database._close)
         if self.kind in JOBS:
-            timeout = {"timeout": "10s"} if self.kind == "quick job" else {}
+            own = {"quick job": {"timeout": "10s"}, "batched job": {"batch": True}}
             function = self._function(body, takes, returns, db)
-            self.work = job(name="work", **timeout | options)(function)
+            self.work = job(name="work", **own.get(self.kind, {}) | options)(function)
             configure(units={"unit": {"steps": [{"job": "work"}]}} if self.kind == "step" else {})
         else:
             if db is True or (db and self.kind == "plain call"):

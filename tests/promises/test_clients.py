@@ -13,7 +13,7 @@ from tests.promises.clients import ANNOTATIONS, through
 from tests.promises.hosts import ACTIVITIES, CANCELLED, DURABLE, JOBS
 from tests.waiting import eventually
 
-LOCKED = ["job", "step", "map item"]
+LOCKED = ["job", "step", "map item", "batched job"]
 END_SESSION = "SELECT pg_terminate_backend(pg_backend_pid())"
 LOCKS = "SELECT FROM pg_locks WHERE locktype = 'advisory'"
 OTHERS = "datname = current_database() AND pid <> pg_backend_pid()"
@@ -101,7 +101,7 @@ async def test_connections_from_before_a_restart_cost_no_attempt(orm, host, url,
     assert (await (await host.start(2)), rows()) == (None, [1, 2])
 
 
-@through(on=["activity", "job", "map item"], hosts=1)
+@through(on=["activity", "job", "map item", "batched job"], hosts=1)
 async def test_a_cancellation_commits_nothing(orm, host, rows):
     began = []
 

@@ -237,7 +237,7 @@ async def test_a_result_that_would_change_commits_nothing(host, rows):
     assert rows() == []
 
 
-@on(["job", "quick job", "map item"])
+@on(["job", "quick job", "map item", "batched job"])
 async def test_an_input_that_would_change_is_refused(host):
     await host.serve(lambda *_: pytest.fail("it ran"), takes=Price)
     try:

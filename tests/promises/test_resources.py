@@ -61,7 +61,7 @@ async def test_an_outage_of_a_resource_fails_nothing(host, logs):
     assert len(logs.named("retry.scheduled")) <= 4
 
 
-@on(["activity", "job", "map item"])
+@on(["activity", "job", "map item", "batched job"])
 async def test_work_waits_for_a_resource_that_only_its_helper_uses(host, logs):
     provider, bodies = Provider(ConnectionRefusedError), []
     call = provider.call if host.is_async else lambda: run_blocking(provider.call())
@@ -78,7 +78,7 @@ async def test_work_waits_for_a_resource_that_only_its_helper_uses(host, logs):
     assert (await outcome, len(bodies)) == (0, len(provider.calls))
 
 
-@on(["activity", "job", "map item"])
+@on(["activity", "job", "map item", "batched job"])
 async def test_work_that_fails_while_other_calls_succeed_spends_its_retries(host, logs):
     failures, healthy = [], resilient(uses="payments")(lambda: None)
 
@@ -95,7 +95,7 @@ async def test_work_that_fails_while_other_calls_succeed_spends_its_retries(host
     assert not logs.named("breaker.opened")
 
 
-@on(["activity", "quick job", "map item"])
+@on(["activity", "quick job", "map item", "batched job"])
 @pytest.mark.parametrize("status", [503, 429])
 async def test_an_outage_past_outage_wait_spends_the_retries(host, status):
     configure(resources={"payments": {"outage_wait": "300ms"}})
@@ -162,7 +162,7 @@ async def test_a_rate_holds(host):
     assert provider.calls[-1] - provider.calls[0] >= 0.5
 
 
-@on(["job", "map item"])
+@on(["job", "map item", "batched job"])
 async def test_waiting_shows_in_status_holds_no_connection_and_can_be_cancelled(host, jobs, sql):
     configure(resources={"tenant": {"concurrency": 1}})
     began = []
@@ -260,7 +260,7 @@ async def test_a_stuck_thread_keeps_its_place(jobs, working):
     assert began == [False, True]
 
 
-@on(["job", "map item"])
+@on(["job", "map item", "batched job"])
 async def test_a_helpers_wait_for_its_turn_times_out_no_work(host, logs):
     configure(resources={"payments": {"rate": "1/s"}})
     provider = Provider()
@@ -300,7 +300,7 @@ async def test_jobs_that_take_two_resources_in_opposite_orders_finish(
     assert not logs.named("breaker.opened")
 
 
-@on(["activity", "job", "map item"])
+@on(["activity", "job", "map item", "batched job"])
 async def test_max_elapsed_ends_work_that_keeps_asking_for_later(host, logs):
     await host.run(Provider(lambda: RetryLater(0.3)).call, max_elapsed="1s")
     assert [event["reason"] for event in logs.named("retry.gave_up")] == ["max_elapsed"]

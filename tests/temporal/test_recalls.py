@@ -31,7 +31,7 @@ def deferrals(monkeypatch):
     return lambda: sum(delay > 200 for delay in delays)
 
 
-@on(["activity", "job", "quick job"])
+@on(["activity", "job", "quick job", "batched job"])
 async def test_after_an_outage_of_a_resource(host, deferrals):
     provider = Provider(lambda: refusal(503))
     await host.serve(provider.call, uses="payments", worker=FEW_SLOTS)

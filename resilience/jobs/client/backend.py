@@ -107,10 +107,10 @@ class Backend(Starter):
             if not record.unreadable:
                 return record
             row = await self.row(id)  # a worker that can read the outcome may have archived it
-            return _archived(row) if row and row["state"] == record.status.state else record
+            return archived(row) if row and row["state"] == record.status.state else record
         if not (row := await self.row(id)):
             raise absent
-        record = _archived(row)
+        record = archived(row)
         if record.status.state.is_final:
             return record
         problem = (
@@ -118,7 +118,9 @@ class Backend(Starter):
             if isinstance(absent, JobNotFound)
             else "Temporal is unreachable"
         )
-        return replace(record, status=replace(record.status, problem=problem))
+        return replace(
+            record, status=replace(record.status, problem=problem or record.status.problem)
+        )
 
     async def with_successor(self, status: JobStatus) -> JobStatus:
         """With `retried_as`, as far as the servers answer."""
@@ -171,7 +173,7 @@ class Backend(Starter):
             unreachable = None
         except (RPCError, RuntimeError) as error:
             unreachable = error
-        if self.has_table and await self.table.query("cancel", id=id):
+        if self.has_table and await self.table.query("cancel", id=id, force=force):
             return
         if unreachable:
             raise unreachable
@@ -219,7 +221,7 @@ class Backend(Starter):
         return (await self.record(job.id)).status
 
 
-def _archived(row: Row) -> Record:
+def archived(row: Row) -> Record:
     status = status_of(row)
     is_lost = status.state is JobState.SUCCEEDED and row["result"] is None
     unreadable = (

@@ -158,8 +158,12 @@ class Jobs:
         `priority`, from 1 (urgent) to 5, replaces the job's own.
         """
         submission = await self._submission(job, input, options)
-        await with_retries("run", lambda: self._backend.start(submission))
-        return JobHandle(self, submission.id, submission.target)
+        definition, backend = submission.target.job, self._backend
+        # Temporal does not know the ids of batched jobs, so only the table can keep them unique.
+        in_table = bool(definition and definition.batch and backend.has_table)
+        start = backend.enqueue if in_table else backend.start
+        await with_retries("run", partial(start, submission))
+        return JobHandle(self, submission.id, submission.target, enqueued=in_table)
 
     @overload
     async def enqueue(

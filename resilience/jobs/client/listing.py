@@ -19,6 +19,7 @@ from resilience.errors import InvalidInput, UnreadablePayload
 from resilience.jobs import history
 from resilience.jobs.client.backend import Backend
 from resilience.jobs.map.protocol import MAP, SHARD
+from resilience.jobs.messages import ROWS
 from resilience.jobs.outbox.table import status_of
 from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
@@ -69,7 +70,7 @@ async def listed(backend: Backend, wanted: Filter, limit: int | None) -> AsyncIt
     for source in (
         _from_table(backend, wanted, [s for s in wanted.states if s is JobState.CREATED], size),
         _from_temporal(backend, wanted, size),
-        _from_table(backend, wanted, [s for s in wanted.states if s.is_final], size),
+        _from_table(backend, wanted, [s for s in wanted.states if s is not JobState.CREATED], size),
     ):
         async for statuses in source:
             new = (status for status in statuses if status.id not in seen)
@@ -82,9 +83,17 @@ async def listed(backend: Backend, wanted: Filter, limit: int | None) -> AsyncIt
 
 
 async def page(
-    backend: Backend, wanted: Filter, limit: int, before: tuple[datetime, str] | None = None
+    backend: Backend,
+    wanted: Filter,
+    limit: int,
+    before: tuple[datetime, str] | None = None,
+    *,
+    only_own: bool = False,
 ) -> list[JobStatus]:
-    """The table's newest rows that are older than `before`."""
+    """The table's newest rows that are older than `before`.
+
+    `only_own` leaves out those that are running in a workflow, since Temporal knows them better.
+    """
     moment, id = before or (wanted.until, "")
     rows = await backend.table.query(
         "page",
@@ -95,6 +104,7 @@ async def page(
         since=wanted.since,
         before=moment,
         before_id=id,
+        only_own=only_own,
     )
     return [status_of(row) for row in rows]
 
@@ -110,7 +120,7 @@ async def _from_table(
         for row in await backend.table.query("names", task_queue=queue)
     }
     wanted, before = replace(wanted, names=list(names), states=states), None
-    while statuses := await page(backend, wanted, size, before):
+    while statuses := await page(backend, wanted, size, before, only_own=True):
         yield statuses
         before = (statuses[-1].created_at, statuses[-1].id)
 
@@ -126,7 +136,9 @@ async def _from_temporal(
         asked_at = time.monotonic()
         pages = client.list_workflows(query, page_size=size, next_page_token=token)
         await with_retries("status", pages.fetch_next_page)
-        found = [each for each in pages.current_page or () if each.workflow_type != SHARD]
+        found = [
+            each for each in pages.current_page or () if each.workflow_type not in (SHARD, ROWS)
+        ]
         statuses = await _in_turns(map(partial(_with_error, client), found))
         yield [status for status in statuses if wanted.accepts(status)]
         if not (token := pages.next_page_token):

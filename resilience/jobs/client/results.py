@@ -8,7 +8,8 @@ from temporalio.service import RPCError
 
 from resilience.errors import JobCancelled, JobConflict, JobFailed, JobStalled, UnreadablePayload
 from resilience.jobs import history
-from resilience.jobs.client.backend import Backend
+from resilience.jobs.client.backend import Backend, archived
+from resilience.jobs.outbox.table import is_batched
 from resilience.jobs.outcomes import failure_of, is_cancelled, real_cause
 from resilience.jobs.status import JobState
 from resilience.policy.faults import is_transient
@@ -33,23 +34,22 @@ class Outcomes:
         pause = 0.02
         while True:
             try:
-                enqueued = enqueued and await self._is_in_outbox(id)
-                if not enqueued:
+                row = await self._backend.row(id) if enqueued else None
+                if row and row["error_type"] == "JobConflict":
+                    raise JobConflict(row["error_message"])
+                # Until the row has left the outbox, a job with this id in Temporal may be another.
+                enqueued = row is not None and (row["state"] == JobState.CREATED or is_batched(row))
+                if row and enqueued:
+                    result = _result_in(archived(row))
+                else:
                     result = await self._from_temporal(id, name) or await self._from_table(id)
-                    if result is not None:
-                        return result
+                if result is not None:
+                    return result
             except Exception as error:
                 if not is_transient(error):
                     raise
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, 1)
-
-    async def _is_in_outbox(self, id: str) -> bool:
-        """Until the row has left it, a job with this id in Temporal may be somebody else's."""
-        row = await self._backend.row(id)
-        if row and row["error_type"] == "JobConflict":
-            raise JobConflict(row["error_message"])
-        return row is not None and row["state"] == JobState.CREATED
 
     async def _from_temporal(self, id: str, name: str | None) -> str | None:
         handle = (await self._backend.temporal()).get_workflow_handle(id, result_type=RawValue)
@@ -98,12 +98,16 @@ class Outcomes:
         return await self._from_table(id)
 
     async def _from_table(self, id: str) -> str | None:
-        record = await self._backend.record(id)
-        if record.readable_status().state is JobState.CANCELLED:
-            raise _cancelled(id)
-        if error := record.status.error:
-            raise JobFailed(id, error.type, error.message)
-        return record.result
+        return _result_in(await self._backend.record(id))
+
+
+def _result_in(record: history.Record) -> str | None:
+    status = record.readable_status()
+    if status.state is JobState.CANCELLED:
+        raise _cancelled(status.id)
+    if error := status.error:
+        raise JobFailed(status.id, error.type, error.message)
+    return record.result
 
 
 def _cancelled(id: str) -> JobCancelled:

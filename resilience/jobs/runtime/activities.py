@@ -116,7 +116,10 @@ class JobActivities:
         assert request.step
         info, lineage = activity.info(), request.lineage
         attempt = attempt_of(info, job.config, max_wait=MAX_WAIT[info.is_local])
-        attempt.number, attempt.since = request.attempt, place_in_line(info, lineage.began)
+        attempt.number, attempt.since = (
+            request.attempt,
+            place_in_line(info.priority.priority_key, lineage.began),
+        )
         attempt.elapsed_before += request.elapsed
         last = await self._previous(request, previous) if job.takes_context else "null"
         with _refusing():

@@ -54,6 +54,8 @@ class Batches:
     def __init__(self, activities: JobActivities, slots: int) -> None:
         self.activities = activities
         self.places = FairQueue(slots, "a place among the map items", one_each=True)
+        self.own_limits = (self.places.what, CONNECTION, CPU, None)
+        """Waiting for these is how work in bulk runs, and no problem."""
         self.alone = asyncio.Lock()
         """Only one suspect item runs at a time, so a crash can be attributed to it."""
         self._shards = FairQueue(slots // 2, "a free slot", one_each=True)
@@ -178,7 +180,10 @@ class BatchRun:
         origin = Origin(self._info.namespace, go.lineage, f"{job.name}[{index}]", job, text)
         json, places = self._filled.get(index, text), [self._batches.places]
         # Shard by shard, since each shard that has news costs two workflow tasks a second.
-        since, checkpoint = place_in_line(self._info, go.lineage.began + go.number / 1000), None
+        since, checkpoint = (
+            place_in_line(self._info.priority.priority_key, go.lineage.began + go.number / 1000),
+            None,
+        )
         work = Work(job, json, origin, protocol.MAX_RESULT, go.map_id, since, places=places)
         while not self._leaving.is_set():
             id = f"{go.map_id}[{index}]"
@@ -237,8 +242,7 @@ class BatchRun:
         job_ended(self._job.name, "succeeded" if isinstance(outcome, Succeeded) else "failed", took)
 
     def _note_problem(self) -> None:
-        """Waiting for the worker's own capacity is how a map runs, and no problem."""
-        ours = (self._batches.places.what, CONNECTION, CPU, None)
+        ours = self._batches.own_limits
         waits = (
             each.waiting_for for each in self._attempts.values() if each.waiting_for not in ours
         )

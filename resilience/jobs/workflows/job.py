@@ -238,7 +238,7 @@ class JobRun:
     async def _back_off(self, step: Step, delay: float, failure: Failure) -> None:
         """`status` and the web UI both show the timer's summary."""
         attempt = self.lineage.attempt
-        summary = f"attempt {attempt} of {step.id} failed with {failure.type}: {failure.message}"
+        summary = messages.backoff_summary(attempt, step.id, failure.type, failure.message)
         self.lineage = replace(self.lineage, attempt=attempt + 1)
         await workflow.sleep(max(delay, 0.001), summary=_shortened(summary))
         self._continue_if_long()

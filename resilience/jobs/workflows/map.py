@@ -31,19 +31,24 @@ from resilience.jobs.workflows.activities import (
     report_lost,
     stop_if_cancelled,
 )
+from resilience.jobs.workflows.rows import RowsWorkflow
 
 LOOK_EVERY = timedelta(minutes=5)
 CANCELLED_AT_ONCE = 200
 _SLOTS = ("__dict__", "__weakref__")
 
 
-def map_workflows(versioning: VersioningBehavior) -> list[type]:
-    """The two workflows, defined anew for each worker, whose versioning they follow."""
+def bulk_workflows(versioning: VersioningBehavior) -> list[type]:
+    """Those of maps and batches, defined anew for each worker, whose versioning they follow."""
     return [
         workflow.defn(name=name, sandboxed=False, versioning_behavior=versioning)(
             type(cls.__name__, (), {k: v for k, v in vars(cls).items() if k not in _SLOTS})
         )
-        for name, cls in ((protocol.MAP, MapWorkflow), (protocol.SHARD, ShardWorkflow))
+        for name, cls in (
+            (protocol.MAP, MapWorkflow),
+            (protocol.SHARD, ShardWorkflow),
+            (messages.ROWS, RowsWorkflow),
+        )
     ]
 
 

@@ -1,0 +1,368 @@
+"""The host of batched jobs: an activity that claims outbox rows, and makes one attempt at each.
+
+Every outcome goes back to its row. A job that must wait does so there, and is claimed again.
+"""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from time import monotonic, time
+from typing import Any, TypeVar
+
+from structlog.contextvars import bind_contextvars
+from temporalio import activity
+from temporalio.common import RawValue
+
+from resilience import settings
+from resilience._internal.codec import codec_for
+from resilience.attempts.attempt import Attempt, Deferred, Failed, Outcome, Proceed, Retry, Slot
+from resilience.errors import InvalidInput
+from resilience.jobs import messages
+from resilience.jobs.context import JobContext
+from resilience.jobs.definition import Job
+from resilience.jobs.map.protocol import refused
+from resilience.jobs.messages import Lineage
+from resilience.jobs.outbox.lanes import Lanes
+from resilience.jobs.outbox.relay import POLL, report_delay
+from resilience.jobs.outbox.table import NEEDS_WORKFLOW, JobTable, lineage_of, load_context
+from resilience.jobs.runtime.activities import MAX_WAIT
+from resilience.jobs.runtime.batch import Batches
+from resilience.jobs.runtime.executor import JobExecutor, Work
+from resilience.jobs.runtime.inputs import Origin, with_generated_defaults
+from resilience.jobs.status import Failure, JobState
+from resilience.postgres.adapters.callers import Row
+from resilience.telemetry import tracing
+from resilience.telemetry.events import job_ended
+from resilience.temporal.activity_host import delay_of, place_in_line
+from resilience.temporal.failures import describe_with_converter
+
+T = TypeVar("T")
+Change = dict[str, Any]
+
+MIN_CLAIM, MAX_CLAIM = 8, 200
+AHEAD = 0.1
+"""It claims as many rows as it has lately begun in this many seconds."""
+IDLE = 2.0
+"""How long an activity that has nothing to do waits for more."""
+CLAIM_FOR = 60.0
+"""Then another activity takes over, which in a deploy Temporal gives to the current version."""
+WRITE_EVERY = 0.05
+LOOK_EVERY = 0.5
+MAX_WRITE = 200
+
+
+class Rows:
+    """A worker's batches. Only its newest claims rows, and the others finish theirs."""
+
+    table: JobTable
+    """Set while the worker runs."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.batches = batches
+        jobs = batches.activities.catalog.jobs
+        has_table = settings.current().postgres.url is not None
+        self.names = {name: job for name, job in jobs.items() if job.is_batched and has_table}
+        self.is_claiming = False
+        self.running = 0
+
+    @activity.defn(name=messages.RUN_ROWS)
+    async def run(self, repeats: RawValue) -> RawValue:
+        # A repeat must let its workflow end, so that the rows that were left behind are found.
+        is_repeat = activity.info().attempt > 1 or messages.text(repeats) != "0"
+        if is_repeat or self.is_claiming or not self.names:
+            return messages.raw("0")
+        self.is_claiming, self.running, run = True, self.running + 1, RowsRun(self)
+        try:
+            return await self.batches.activities.supervisor.run(run.run, list, run.stop)
+        finally:
+            run.stop_claiming()
+            self.running -= 1
+
+
+@dataclass(eq=False)
+class _Claimed:
+    """A row that this activity has."""
+
+    job: Job
+    row: Row
+    lineage: Lineage
+    context: JobContext
+    attempt: Attempt
+    task: "asyncio.Task[None]" = field(init=False)
+    shown: object = None
+
+
+class RowsRun:
+    """One activity's rows."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._table, self._info = rows, rows.table, activity.info()
+        self._id, self._capacity = self._info.workflow_id or "", rows.batches.activities.capacity
+        self._lanes = {name: Lanes(rows.table, self._info.task_queue, name) for name in rows.names}
+        self._live: set[_Claimed] = set()
+        self._not_begun = defaultdict[str, set[_Claimed]](set)
+        self._moved = Counter[str]()
+        """How many of each job's rows have begun or left since its last claim."""
+        self._sizes = defaultdict[str, tuple[int, float]](lambda: (MIN_CLAIM, monotonic()))
+        self._unwritten: dict[str, Change] = {}
+        self._is_claiming, self._is_stopped, self._is_failing = True, False, False
+        self._wants_more, self._has_news = asyncio.Event(), asyncio.Event()
+        self._writing = asyncio.Lock()
+
+    def stop(self) -> None:
+        """Let no job begin or commit. It may be called from any thread."""
+        self._is_stopped = True
+        for each in self._live.copy():
+            each.context.cancellation.set()
+
+    def stop_claiming(self) -> None:
+        if self._is_claiming:
+            self._is_claiming = self._rows.is_claiming = False
+
+    async def run(self) -> RawValue:
+        """Returns how many attempts it has made, for the web UI."""
+        helpers = [asyncio.create_task(each()) for each in (self._keep_writing, self._keep_looking)]
+        try:
+            count = await self._keep_claiming()
+            self.stop_claiming()
+            while self._live:
+                await asyncio.wait([each.task for each in self._live])
+            await self._persistently(self._write)
+            return messages.raw(str(count))
+        finally:
+            if tasks := [each.task for each in self._live if each.task.cancel()]:
+                await asyncio.wait(tasks)
+            with suppress(Exception):  # then those rows count as having lost their worker
+                await asyncio.wait_for(self._write(), 2)
+            for helper in helpers:
+                helper.cancel()
+
+    async def _keep_claiming(self) -> int:
+        began = busy_at = monotonic()
+        count, names = 0, list[str]()
+        while not (self._is_stopped or activity.is_worker_shutdown()):
+            busy_at = monotonic() if self._live else busy_at
+            is_old = monotonic() - began > CLAIM_FOR
+            if monotonic() - busy_at > IDLE or (is_old and self._rows.running < self._max_running):
+                break
+            self._wants_more.clear()
+            with suppress(Exception):
+                names = await self._reported(self._table.waiting_names(self._info.task_queue))
+                for name in self._lanes.keys() & names:
+                    count += await self._reported(self._claim(name))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wants_more.wait(), 0.5 if self._is_failing else POLL)
+        return count
+
+    @property
+    def _max_running(self) -> int:
+        """Batches that have only slow jobs left must not fill the worker's slots."""
+        return self._rows.batches.places.limit // 4
+
+    async def _claim(self, name: str) -> int:
+        """Few enough that another worker, or a more urgent row, does not wait for them."""
+        (size, claimed_at), ours = self._sizes[name], self._rows.batches.own_limits
+        waiting = sum(each.attempt.waiting_for in ours for each in self._not_begun[name])
+        if waiting > size // 2:
+            return 0
+        pace = self._moved.pop(name, 0) / (monotonic() - claimed_at + 1e-6)
+        size = max(min(round(pace * AHEAD), 2 * size, MAX_CLAIM), MIN_CLAIM)
+        self._sizes[name] = size, monotonic()
+        # A claim that is cancelled half way may have been made, and its rows must be given back.
+        claiming = asyncio.ensure_future(self._lanes[name].claim(size, batch=self._id))
+        claiming.add_done_callback(self._begin_all)
+        return len(await asyncio.shield(claiming))
+
+    def _begin_all(self, claiming: "asyncio.Future[list[Row]]") -> None:
+        for row in () if claiming.cancelled() or claiming.exception() else claiming.result():
+            job, lineage, id = self._rows.names[row["name"]], lineage_of(row), row["id"]
+            context = JobContext(id, job.name, lineage.attempt, shared=self._capacity.shared)
+            context.resume_from(lineage.checkpoints.get(job.name), job.has_transaction)
+            attempt = Attempt(
+                job.name,
+                job.config.policy(),
+                lineage.attempt,
+                lineage.elapsed,
+                workflow_id=id,
+                slot=Slot(
+                    "row", _MAX_WAIT, can_run_after=_MAX_WAIT, recall=partial(self._recall, id)
+                ),
+                describe=describe_with_converter,
+                since=place_in_line(int(row["lane"][0]), lineage.began),
+                is_stopping=activity.is_worker_shutdown,
+            )
+            claimed = _Claimed(job, row, lineage, context, attempt)
+            self._live.add(claimed)
+            self._not_begun[job.name].add(claimed)
+            claimed.task = asyncio.create_task(self._run_row(claimed))
+            claimed.task.add_done_callback(partial(self._end, claimed))
+
+    async def _run_row(self, claimed: _Claimed) -> None:
+        row, job = claimed.row, claimed.job
+        trace, headers, _ = load_context(row["trace"], self._info.task_queue)
+        # Interceptors must see its headers. And one that was claimed before may have a workflow.
+        if headers or row["claimed"]:
+            self._note(claimed, {"state": JobState.QUEUED, "batch": NEEDS_WORKFLOW, "wait": 0})
+        elif (wait := (row["due_at"] - row["now"]).total_seconds()) > 0:
+            self._note(claimed, {"state": JobState.QUEUED, "batch": "", "wait": wait})
+        elif not self._is_stopped:
+            bind_contextvars(job=job.name, workflow_id=row["id"], attempt=claimed.attempt.number)
+            origin = Origin(self._info.namespace, claimed.lineage, job.name, job, row["input"])
+            json, places = await self._filled_input(claimed), [self._rows.batches.places]
+            work = Work(
+                job, json, origin, messages.MAX_JSON, job.name, claimed.attempt.since, places=places
+            )
+            executor = JobExecutor(self._capacity, work, claimed.context)
+            with tracing.continuing(trace):
+                outcome = await executor.run(claimed.attempt, [partial(self._begin, claimed)])
+            self._note(claimed, self._change_for(claimed, outcome))
+
+    async def _filled_input(self, claimed: _Claimed) -> str | None:
+        """Generated defaults are stored before they are used."""
+        job, lineage, json = claimed.job, claimed.lineage, claimed.row["input"]
+        try:
+            if job.name not in lineage.inputs and (filled := with_generated_defaults(job, json)):
+                claimed.lineage = replace(lineage, inputs={job.name: filled})
+                self._note(claimed, {"state": JobState.RUNNING, "lineage": _stored(claimed)})
+                await self._persistently(self._write)
+        except InvalidInput as error:
+            return refused(str(error))
+        return claimed.lineage.inputs.get(job.name, json)
+
+    async def _begin(self, claimed: _Claimed, attempt: Attempt, proceed: Proceed) -> Outcome:
+        """The stage after admission, from which an attempt's time counts."""
+        self._note_moved(claimed)
+        attempt.started = monotonic()
+        if self._is_stopped or activity.is_worker_shutdown():
+            return Deferred("Waiting", "waiting for another worker")
+        return await proceed()
+
+    def _note_moved(self, claimed: _Claimed) -> None:
+        if claimed in (waiting := self._not_begun[name := claimed.job.name]):
+            waiting.remove(claimed)
+            self._moved[name] += 1
+            if len(waiting) == self._sizes[name][0] // 2:
+                self._wants_more.set()
+
+    def _change_for(self, claimed: _Claimed, outcome: Outcome) -> Change:
+        attempt, lineage = claimed.attempt, claimed.lineage
+        if not isinstance(outcome, Retry | Deferred):
+            state = JobState.FAILED if isinstance(outcome, Failed) else JobState.SUCCEEDED
+            job_ended(
+                claimed.job.name, state.lower(), time() - claimed.row["created_at"].timestamp()
+            )
+            if not isinstance(outcome, Failed):
+                return {"state": state, "result": outcome.value}
+            shown = attempt.description_of(outcome.error).redacted
+            error = Failure(shown.type, shown.message)
+            return {"state": state, "error": error, "lineage": _stored(claimed)}
+        if isinstance(outcome, Retry):
+            shown, lineage = (
+                outcome.description.redacted,
+                replace(lineage, attempt=attempt.number + 1),
+            )
+            problem = messages.backoff_summary(
+                attempt.number, attempt.name, shown.type, shown.message
+            )
+        else:
+            problem = outcome.reason
+        if isinstance(outcome, Retry) or outcome.kind == "RetryLater":
+            claimed.lineage = replace(lineage, elapsed=attempt.elapsed + outcome.delay)
+        return _waiting(claimed, delay_of(outcome), problem[:300])
+
+    def _note(self, claimed: _Claimed, change: Change) -> None:
+        if "wait" in change or JobState(change["state"]).is_final:
+            self._live.discard(claimed)
+        self._unwritten[claimed.row["id"]] = change
+        self._has_news.set()
+
+    def _end(self, claimed: _Claimed, task: "asyncio.Task[None]") -> None:
+        """A row with no outcome was stopped. If it was cancelled, the table knows that."""
+        self._note_moved(claimed)
+        if claimed in self._live:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                report_delay(error)
+            self._note(claimed, _waiting(claimed, 0 if task.cancelled() else 1, None))
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            await self._persistently(self._write)
+            await asyncio.sleep(WRITE_EVERY)
+
+    async def _write(self) -> None:
+        """Write what is known now. A row's later news replaces its earlier."""
+        async with self._writing:
+            due = list(self._unwritten.items())
+            for start in range(0, len(due), MAX_WRITE):
+                changes = dict(due[start : start + MAX_WRITE])
+                await self._table.change("record_in_batch", changes, batch=self._id)
+                for id, change in changes.items():
+                    if self._unwritten.get(id) is change:
+                        del self._unwritten[id]
+
+    async def _keep_looking(self) -> None:
+        """Show how each slow job is getting on, and stop those that have been cancelled."""
+        while True:
+            seen = self._live.copy()
+            await asyncio.sleep(LOOK_EVERY)
+            slow = {each.row["id"]: each for each in seen & self._live}
+            for each in slow.values():
+                what, context = each.attempt.waiting_for, each.context
+                news = (what, context.last_progress, context.checkpoint_json)
+                if news != (each.shown or (None, None, None)):
+                    each.shown, progress = (
+                        news,
+                        context.last_progress and asdict(context.last_progress),
+                    )
+                    shown = {"problem": what and f"waiting for {what}", "progress": progress}
+                    self._note(each, {"state": JobState.RUNNING, "lineage": _stored(each), **shown})
+            with suppress(Exception):
+                asking = {"ids": list(slow), "batch": self._id}
+                for row in await self._table.query("unwanted", **asking) if slow else ():
+                    if not (unwanted := slow[row["id"]]).context.cancelled:
+                        unwanted.context.cancellation.set()
+                        unwanted.task.cancel()
+
+    async def _recall(self, id: str) -> bool:
+        with suppress(Exception):
+            await self._table.write("recall", id=id)
+        return True
+
+    async def _persistently(self, call: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            with suppress(Exception):
+                return await self._reported(call())
+            await asyncio.sleep(0.25)
+
+    async def _reported(self, call: Awaitable[T]) -> T:
+        """A run of failures is logged once."""
+        try:
+            answer = await call
+        except Exception as error:
+            if not self._is_failing:
+                report_delay(error)
+            self._is_failing = True
+            raise
+        self._is_failing = False
+        return answer
+
+
+_MAX_WAIT = MAX_WAIT[False]
+
+
+def _waiting(claimed: _Claimed, delay: float, problem: str | None) -> Change:
+    waits = {"state": JobState.RUNNING, "batch": "", "wait": delay}
+    return waits | {"lineage": _stored(claimed), "problem": problem}
+
+
+def _stored(claimed: _Claimed) -> str:
+    lineage, checkpoint = claimed.lineage, claimed.context.checkpoint_json
+    lineage = (
+        replace(lineage, checkpoints={claimed.job.name: checkpoint}) if checkpoint else lineage
+    )
+    return codec_for(Lineage).dump(lineage).decode()
