@@ -17,7 +17,7 @@ UNFINISHED = {
 }
 
 
-async def drain(contender, count, start):
+async def drain(contender, count, start, *, to_last_row=False):
     """The worker is stopped while the backlog is made, and its start-up is not counted."""
     async with Arena(contender) as arena:
         await arena.stop_worker()
@@ -30,14 +30,25 @@ async def drain(contender, count, start):
             await asyncio.sleep(0.02)
         ended, [(first,)] = time.time(), arena.sql("SELECT min(at) FROM rows")
         assert arena.tally(count)[:2] == (0, 0), "rows are missing or duplicated"
+        ended = arena.tally(count)[2] if to_last_row else ended
         return count / (ended - first.timestamp()), enqueuing
 
 
-def ours(function, count, how="enqueue", note=""):
-    def start(client, n):
-        return getattr(client.jobs, how)(function, (n, note))
+async def through_run(count):
+    """A backlog in Temporal has had its starts already, so here the worker runs while they are made."""
+    async with Arena("our_enqueued") as arena:
+        began = time.time()
+        await at_most(50, (arena.client.jobs.run(short, (n, "")) for n in range(count)))
+        starting = count / (time.time() - began)
+        await arena.rows_reach(count)
+        return count / (arena.tally(count)[2] - began), starting
 
-    return lambda: asyncio.run(drain("our_enqueued", count, start))
+
+def ours(function, count, note="", **options):
+    def start(client, n):
+        return client.jobs.enqueue(function, (n, note))
+
+    return lambda: asyncio.run(drain("our_enqueued", count, start, **options))
 
 
 def procrastinate(count, note=""):
@@ -60,7 +71,7 @@ def beside_procrastinate(count, rounds, size=0):
 
 
 def beside_run(count):
-    runners = {"resilience": ours(short, count), "through run": ours(short, count, "run")}
+    runners = {"resilience": ours(short, count, to_last_row=True), "through run": lambda: asyncio.run(through_run(count))}
     race(f"{count:,} unbatched jobs", runners, 1)
 
 

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -22,6 +23,7 @@ from temporalio.client import (
     WorkflowExecutionDescription,
     WorkflowFailureError,
     WorkflowHandle,
+    WorkflowHistoryEventFilterType,
 )
 from temporalio.common import RawValue
 from temporalio.converter import (
@@ -122,6 +124,18 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
         status = replace(status, problem=str(error))
         unreadable = error if status.state.is_final else None
     return Record(status, described.task_queue, result, lineage, unreadable)
+
+
+async def success_of(client: Client, id: str) -> tuple[str, datetime] | None:
+    """The result and the end of a job that has succeeded, in one call where `read` needs two."""
+    closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
+    async for event in client.get_workflow_handle(id).fetch_history_events(event_filter_type=closing):
+        if event.HasField("workflow_execution_completed_event_attributes"):
+            payloads = event.workflow_execution_completed_event_attributes.result.payloads
+            with suppress(UnreadablePayload):
+                result = await texts(converter_for(client, id), payloads[:1]) or ["null"]
+                return result[0], event.event_time.ToDatetime(UTC)
+    return None
 
 
 async def with_outcome(handle: Handle, status: JobStatus) -> tuple[JobStatus, str | None]:

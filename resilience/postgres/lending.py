@@ -273,6 +273,22 @@ def _assignments(settings: Mapping[str, str]) -> str:
     return "".join(f"SET {name} = '{value}';" for name, value in settings.items())
 
 
+class _EndedLoan:
+    """What a connection has in place of its loan, once that has ended."""
+
+    def check(self) -> None:
+        raise ConnectionReturned
+
+    def on_statement(self) -> None:
+        self.check()
+
+    def on_command(self, command: bytes) -> None:
+        self.check()
+
+
+_ENDED = _EndedLoan()
+
+
 class Loan:
     """One borrower's use of a session, from now until `end()` or the end of a `with` block."""
 
@@ -296,6 +312,7 @@ class Loan:
         if self.connection.pgconn is not DETACHED:
             pgconn, self.connection.pgconn = self.connection.pgconn, DETACHED
             pgconn.notice_handler, pgconn.notify_handler = self._handlers
+            self.connection.lender = _ENDED  # a cycle would leave both to the garbage collector
 
     def check(self) -> None:
         if self.connection.pgconn is DETACHED:

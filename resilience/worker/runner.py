@@ -1,6 +1,7 @@
 """Runs a worker until it is told to stop."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ async def _work(found: Found, queues: Sequence[str], stop: asyncio.Event, health
     if (client := await _connect(stop)) is None:
         return True
     workers = health.workers = [_worker(client, queue, found, plugin) for queue in queues]
+    gc.freeze()  # or each full collection would go through every imported module again
     runs = {worker: asyncio.create_task(worker.run()) for worker in workers}
     for run in runs.values():
         run.add_done_callback(lambda _: stop.set())

@@ -79,7 +79,7 @@ async def test_a_commit_sent_as_text_is_refused(orm, rows):
     assert ("must not commit" in (await orm.run(body)).message, rows()) == (True, [])
 
 
-@through(on=DURABLE, hosts=1)
+@through(on=[kind for kind in DURABLE if kind != "batched job"], hosts=1)
 async def test_an_outage_fails_nothing(orm, host, proxy, rows, logs):
     await orm.use(proxy.url)
     await orm.serve(lambda n, db: orm.insert(db, n), max_retries=1)
@@ -265,7 +265,7 @@ async def test_enqueue_joins_the_transaction_as_its_first_statement(orm, host, j
             raise Transient
 
     assert await orm.run(body) is None
-    assert sql("SELECT input FROM resilience.jobs") == [("2",)]
+    assert sql("SELECT input FROM resilience.jobs WHERE name = 'child'") == [("2",)]
 
 
 @through(on=["map item"])

@@ -82,8 +82,16 @@ async def test_a_failed_release_neither_fails_the_work_nor_hides_its_error(host,
 @on(DURABLE)
 async def test_an_outage_fails_nothing(host, proxy, rows, logs):
     configure(postgres={"url": proxy.url})
-    proxy.refuse()
-    await host.serve(lambda _, db: insert(db), db=True, max_retries=1)
+    began = []
+
+    async def body(_, db):
+        if is_in_the_table and not began:
+            began.append((proxy.refuse(), proxy.reset()))
+        await insert(db)
+
+    if not (is_in_the_table := host.kind == "batched job"):
+        proxy.refuse()
+    await host.serve(body, db=True, max_retries=1)
     outcome = await host.start()
     await eventually(lambda: logs.named("outage.started") and logs.named("retry.scheduled"))
     await asyncio.wait([outcome], timeout=1.5)  # the policy alone would give up after 10 ms

@@ -88,8 +88,11 @@ class Follower:
         return len(rows) == BATCH
 
     async def _news_of(self, row: Row) -> dict[str, Any] | None:
+        client = await self._starter.temporal()
         try:
-            record = await history.read(await self._starter.temporal(), row["id"], in_detail=False)
+            if success := await history.success_of(client, row["id"]):
+                return {"state": JobState.SUCCEEDED, "result": success[0], "finished_at": success[1]}
+            record = await history.read(client, row["id"], in_detail=False)
         except RPCError as error:
             if not is_not_found(error):
                 raise

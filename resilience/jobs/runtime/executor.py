@@ -111,7 +111,7 @@ class JobExecutor:
     async def run(self, attempt: Attempt, once_admitted: Sequence[Stage] = ()) -> Outcome:
         """A success holds the result as JSON."""
         self._using = self._capacity.state.using(
-            attempt, self._uses, has_db=self._job.uses_postgres
+            attempt, partial(_uses, self._job, self._arguments), has_db=self._job.uses_postgres
         )
         stages: list[Stage] = [self._read_input, *([self._queue_for_key] if self._job.lock else [])]
         stages += [self._using, self._admit, *once_admitted, self._enforce_timeout]
@@ -130,11 +130,6 @@ class JobExecutor:
             fields = job.target.key_fields(self._value)
             self._key = PrivateKey(lock.render(fields), lock.text, lock.render(fields, str))
         return await proceed()
-
-    def _uses(self) -> list[Use]:
-        templates = self._job.config.templates(self._job.input_parameter)
-        fields = self._job.target.key_fields(self._value)
-        return [(name, key.render(fields) if key else "") for name, key in templates]
 
     async def _queue_for_key(self, attempt: Attempt, proceed: Proceed) -> Outcome:
         work, queue = self._work, self._capacity.queue_for_key(self._key)
@@ -286,3 +281,12 @@ class JobExecutor:
         with self._mutex:
             if self._link and self._thread and not self._lock:
                 self._link.cut()
+
+
+def _uses(job: Job, arguments: list[object]) -> list[Use]:
+    """The last of `arguments` is the input, once it has been read.
+
+    As a method it would make a cycle, and collecting those took a quarter of a busy worker's time.
+    """
+    templates, fields = job.config.templates(job.input_parameter), job.target.key_fields(arguments[-1])
+    return [(name, key.render(fields) if key else "") for name, key in templates]

@@ -43,7 +43,7 @@ T = TypeVar("T")
 Change = dict[str, Any]
 
 MIN_CLAIM, MAX_CLAIM = 8, 200
-AHEAD = 0.1
+AHEAD = 0.05
 """It claims as many rows as it has lately begun in this many seconds."""
 IDLE = 2.0
 """How long an activity that has nothing to do waits for more."""
