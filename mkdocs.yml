@@ -25,6 +25,7 @@ nav:
       - map.md
       - bookmarks.md
       - outbox.md
+      - batch.md
       - http.md
       - schedules.md
       - units.md

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 ALL = [
     "decorator",
@@ -21,4 +22,6 @@ ALL = [
 
 for name in sys.argv[1:] or ALL:
     module, *cases = name.split(",")
+    began = time.monotonic()
     subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *cases], check=True)
+    print(f"\n({module} took {time.monotonic() - began:.0f} s)", flush=True)

@@ -71,7 +71,10 @@ def beside_procrastinate(count, rounds, size=0):
 
 
 def beside_run(count):
-    runners = {"resilience": ours(short, count, to_last_row=True), "through run": lambda: asyncio.run(through_run(count))}
+    runners = {
+        "resilience": ours(short, count, to_last_row=True),
+        "through run": lambda: asyncio.run(through_run(count)),
+    }
     race(f"{count:,} unbatched jobs", runners, 1)
 
 
@@ -79,8 +82,8 @@ CASES = {
     "batched": lambda: beside_procrastinate(10_000, 3),
     "batched-100kB": lambda: beside_procrastinate(1000, 1, 100_000),
     "batched-x10": lambda: race("100,000 batched jobs", {"resilience": ours(batched, 100_000)}, 1),
-    "unbatched": lambda: beside_run(500),
-    "unbatched-x10": lambda: beside_run(5000),
+    "unbatched": lambda: beside_run(300),
+    "unbatched-x10": lambda: beside_run(3000),
 }
 
 if __name__ == "__main__":

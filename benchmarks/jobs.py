@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from functools import partial
 from statistics import median
 
 import psutil
@@ -52,7 +53,7 @@ async def bulk(arena, count=10_000, note=""):
     return await timed(arena, count, through_to_the_outcomes())
 
 
-async def burst(arena, count=1000, note=""):
+async def burst(arena, count=500, note=""):
     return await timed(
         arena, count, at_most(1000, (arena.client.run(n, note) for n in range(count)))
     )
@@ -82,7 +83,10 @@ RATE = ["a second", "ms of CPU each, all processes"]
 QUEUES = ["dbos_queue", "procrastinate_queue"]
 ON_TEMPORAL = ["our_job", "our_default_job", "our_standalone", "temporal", "standalone"]
 CASES = {
-    "bulk": lambda: race("10,000 items in bulk", RATE, bulk, ["our_job", *QUEUES], rounds=2),
+    "bulk": lambda: race("10,000 items in bulk", RATE, bulk, ["our_job", "procrastinate_queue"]),
+    "bulk-dbos": lambda: race(
+        "2,000 items in bulk", RATE, partial(bulk, count=2000), ["our_job", "dbos_queue"], rounds=1
+    ),
     "latency": lambda: race("One job at a time", ["ms, p50"], p50, [*ON_TEMPORAL, *QUEUES]),
     "eager": lambda: race(
         "One at a time, worker in the caller's process",
@@ -91,7 +95,7 @@ CASES = {
         ["our_job", "temporal"],
         together=True,
     ),
-    "burst": lambda: race("1,000 jobs at once", RATE, burst, ON_TEMPORAL, rounds=2),
+    "burst": lambda: race("500 jobs at once", RATE, burst, ON_TEMPORAL, rounds=2),
     "overhead": lambda: race(
         "A decorated activity, and a bare one",
         [RATE[1], "ms of the worker's CPU"],

@@ -22,12 +22,6 @@ async def verdict(arena, count, since=None, patience=90):
     return text + (f", {arena.restarts} worker restarts" if arena.restarts else "")
 
 
-async def under_way(arena, count=JOBS):
-    await arena.client.start(range(count))
-    await arena.rows_reach(20)
-    return arena.tally(count)[0]
-
-
 async def crash(contender, seconds):
     async with Arena(contender, faults=True) as arena:
         # Starts go on while the first jobs run, so that the crash finds most of them still to do.
@@ -71,8 +65,8 @@ async def crowd(contender, count=5000):
         await arena.client.start(range(count))
         await arena.client.run(-2, name="no_database")  # behind the last job's first attempt
         memory, waits = [arena.memory], []
-        for n in range(12):
-            await asyncio.sleep(10)
+        for n in range(6):
+            await asyncio.sleep(5)
             started = time.monotonic()
             await arena.client.run(n, name="no_database")
             waits.append(time.monotonic() - started)
@@ -86,35 +80,13 @@ async def crowd(contender, count=5000):
         )
 
 
-async def temporal_crash(contender):
-    async with Arena(contender, faults=True) as arena:
-        left = await under_way(arena)
-        arena.stack.temporal.crash()
-        await asyncio.sleep(5)
-        await asyncio.to_thread(arena.stack.temporal.start)
-        await arena.rows_reach(JOBS, 90)
-        await asyncio.sleep(65)  # attempts whose result was lost time out, and run again
-        return f"{await verdict(arena, JOBS)}; {left} jobs were left, {arena.runs} runs in all"
-
-
-async def worker_kill(contender):
-    async with Arena(contender, faults=True) as arena:
-        left = await under_way(arena)
-        arena.worker.kill()
-        await asyncio.sleep(65)
-        return f"{await verdict(arena, JOBS)}; {left} jobs were left, {arena.runs} runs in all"
-
-
 CASES = {
     "crash:20": CONTENDERS,
-    "crash:120": CONTENDERS,
     "crash:7": CONTENDERS[:2],
-    "crash:45": CONTENDERS[:2],
+    "crash:60": CONTENDERS[:2],
     "lost_reply": CONTENDERS,
     "permanent": CONTENDERS,
     "crowd": [OURS],
-    "temporal_crash": [OURS],
-    "worker_kill": [OURS],
 }
 
 if __name__ == "__main__":

@@ -120,12 +120,12 @@ async def tenants(contender, milliseconds, count=2000):
 
 
 CASES = {
-    "outage:300": CONTENDERS,
-    "outage:45": CONTENDERS,
-    "rate:100": ["ours", "temporal", "dbos"],
-    "rate:20:600": ["ours", "temporal", "dbos"],
+    "outage:300": ["ours"],
+    "outage:25": CONTENDERS,
+    "rate:100": ["ours"],
+    "rate:20:400": ["ours", "temporal", "dbos"],
     "refusals:100": ["ours"],
-    "refusals:20:600": ["ours", "temporal", "dbos"],
+    "refusals:20:400": ["ours", "temporal", "dbos"],
     "tenants:100": ["ours"],
 }
 

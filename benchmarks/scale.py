@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from time import perf_counter
 
@@ -29,14 +28,6 @@ async def sync_bulk(arena, count):
     def work():
         with SyncJobs.connect(task_queue="bench") as jobs:
             assert jobs.map(short_sync, ((n, "") for n in range(count))).wait().succeeded == count
-
-    return await timed(arena, count, asyncio.to_thread(work))
-
-
-async def sync_runs(arena, count, threads):
-    def work():
-        with SyncJobs.connect(task_queue="bench") as jobs, ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda n: jobs.run(short_sync, (n, "")).result(), range(count)))
 
     return await timed(arena, count, asyncio.to_thread(work))
 
@@ -74,14 +65,8 @@ CASES = {
     "map-1kB": lambda arena: bulk(arena, 10_000, text(1000)),
     "map-100kB": lambda arena: bulk(arena, 1000, text(100_000)),
     "map-sync": lambda arena: sync_bulk(arena, 10_000),
-    "one-1kB": lambda arena: p50(arena, 150, text(1000)),
-    "one-100kB": lambda arena: p50(arena, 150, text(100_000)),
     "one-x10": lambda arena: p50(arena, 1500),
-    "one-sync": lambda arena: sync_runs(arena, 150, 1),
-    "burst-1kB": lambda arena: burst(arena, 1000, text(1000)),
-    "burst-100kB": lambda arena: burst(arena, 1000, text(100_000)),
-    "burst-sync": lambda arena: sync_runs(arena, 1000, 100),
-    "burst-x10": lambda arena: burst(arena, 10_000),
+    "burst-x10": lambda arena: burst(arena, 5000),
     "million-rows": million_rows,
 }
 

@@ -14,7 +14,7 @@ from resilience.attempts.attempt import Attempt, Deferred, Outcome, Proceed
 
 RETURNS_PER_SECOND = 50
 """How fast deferred attempts return: slow enough to leave the worker free for other jobs."""
-RECALLED_AT_ONCE = 12
+RECALLED_AT_ONCE = 50
 """How many are called back early together, once what they wait for has room."""
 SHORT_WAIT = 1.0
 """How long any attempt may wait in a queue that is moving."""

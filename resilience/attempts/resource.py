@@ -24,6 +24,8 @@ LOOK_EVERY = 0.5
 """How often a waiter checks whether it must stop."""
 ASK_EVERY = 0.1
 """How often the head of a line asks for a place that other processes have."""
+SHORT_LINE = 12
+"""Deferred attempts are called back while the line is shorter than this, or than a second."""
 BOOK_AHEAD = 1.0
 STALE_AFTER = 0.4
 """A turn under a rate that has not been used by then is given up, or late calls would bunch."""
@@ -113,9 +115,11 @@ class Resource:
     def room(self) -> int:
         """How many deferred attempts it wants back, to keep a line that moves from running out."""
         with self.mutex:
+            if self.is_well and not (self.table.has_limits or self.pause):
+                return RECALLED_AT_ONCE
             if self.breaker.is_open or self.pause or self.line.turns == self._turns_at_recall:
                 return 0
-            in_a_second = ceil(1 / max(self.seconds_a_turn(), 1 / RECALLED_AT_ONCE))
+            in_a_second = ceil(1 / max(self.seconds_a_turn(), 1 / SHORT_LINE))
             if (room := max(in_a_second, 2) - len(self.line)) > 0:
                 self._turns_at_recall = self.line.turns
             return room

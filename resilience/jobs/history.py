@@ -129,7 +129,9 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
 async def success_of(client: Client, id: str) -> tuple[str, datetime] | None:
     """The result and the end of a job that has succeeded, in one call where `read` needs two."""
     closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
-    async for event in client.get_workflow_handle(id).fetch_history_events(event_filter_type=closing):
+    async for event in client.get_workflow_handle(id).fetch_history_events(
+        event_filter_type=closing
+    ):
         if event.HasField("workflow_execution_completed_event_attributes"):
             payloads = event.workflow_execution_completed_event_attributes.result.payloads
             with suppress(UnreadablePayload):

@@ -91,7 +91,11 @@ class Follower:
         client = await self._starter.temporal()
         try:
             if success := await history.success_of(client, row["id"]):
-                return {"state": JobState.SUCCEEDED, "result": success[0], "finished_at": success[1]}
+                return {
+                    "state": JobState.SUCCEEDED,
+                    "result": success[0],
+                    "finished_at": success[1],
+                }
             record = await history.read(client, row["id"], in_detail=False)
         except RPCError as error:
             if not is_not_found(error):

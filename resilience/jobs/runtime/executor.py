@@ -288,5 +288,8 @@ def _uses(job: Job, arguments: list[object]) -> list[Use]:
 
     As a method it would make a cycle, and collecting those took a quarter of a busy worker's time.
     """
-    templates, fields = job.config.templates(job.input_parameter), job.target.key_fields(arguments[-1])
+    templates, fields = (
+        job.config.templates(job.input_parameter),
+        job.target.key_fields(arguments[-1]),
+    )
     return [(name, key.render(fields) if key else "") for name, key in templates]
