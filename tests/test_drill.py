@@ -24,6 +24,10 @@ JOBS = """
     def careful(n: int, db: psycopg.Connection) -> None:
         db.execute("INSERT INTO t VALUES (%s)", [n])
 
+    @job(batch=True)
+    def batched(n: int, db: psycopg.Connection) -> None:
+        db.execute("INSERT INTO t VALUES (%s)", [n])
+
     @job
     def unwell(n: int) -> None:
         time.sleep(600 * n)
@@ -54,9 +58,10 @@ def test_it_catches_a_job_that_writes_twice(drill):
     assert verdict["checks"][0]["problem"].count(", 2)") == 2  # the lost reply, the killed worker
 
 
-def test_the_same_job_on_db_passes_and_two_inputs_meet_every_fault(drill):
+@pytest.mark.parametrize("job", ["careful", "batched"])
+def test_the_same_job_on_db_passes_and_two_inputs_meet_every_fault(drill, job):
     checks = ["--check", TWICE, "--check", "SELECT count(*) = 2 FROM t"]
-    verdict = verdict_of(drill("careful", range(2), "--local", "--json", *checks), 0)
+    verdict = verdict_of(drill(job, range(2), "--local", "--json", *checks), 0)
     assert sorted(verdict["faults"]) == sorted(fault.name for fault in FAULTS)
     assert verdict["retries"] >= 3  # the receipt settles a lost reply with no retry
 

@@ -33,6 +33,7 @@ from resilience.postgres.psycopg_internals import (
     Steps,
     forget_prepared,
     is_in_block,
+    keep_prepared,
     lend,
     run_steps,
     send,
@@ -133,9 +134,12 @@ class PooledConnection(RawConnection):
         return cls(pgconn, baseline, is_async=is_async)
 
     def for_next_user(self, *, is_async: bool) -> "PooledConnection":
-        if self.was_lent or is_async != self.is_async:
-            return self.taking_over(self.connection, self.baseline, is_async=is_async)
-        return self
+        if not self.was_lent and is_async == self.is_async:
+            return self
+        successor = self.taking_over(self.connection, self.baseline, is_async=is_async)
+        if not self.was_lent:  # so there has been no reset, and the server still has them
+            keep_prepared(self.connection, successor.connection)
+        return successor
 
     @property
     def isolation(self) -> str | None:

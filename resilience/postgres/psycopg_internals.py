@@ -48,6 +48,10 @@ def forget_prepared(connection: AnyConnection, *, are_deallocated: bool = False)
         connection._prepared._to_flush.clear()
 
 
+def keep_prepared(old: AnyConnection, new: AnyConnection) -> None:
+    new._prepared = old._prepared
+
+
 class Lender(Protocol):
     """What a lent connection tells its loan, or asks it."""
 

@@ -23,6 +23,7 @@ from resilience import (
 )
 from resilience.api import create_app
 from resilience.jobs.messages import ROWS
+from resilience.jobs.outbox.lanes import Lanes
 from resilience.jobs.request import Submission
 from resilience.jobs.runtime import rows as batching
 from resilience.jobs.target import NO_INPUT
@@ -226,3 +227,22 @@ async def test_a_killed_workers_jobs_go_on_and_commit_once(served, jobs, rows, w
     assert [await handle.result(60) for handle in handles] == list(range(400))
     assert rows() == list(range(400))
     assert 0 < (await workflows())["record"] < 200
+
+
+async def test_a_claim_whose_answer_is_lost_strands_no_row(
+    jobs, working, rows, monkeypatch, workflows
+):
+    claim, lost = Lanes.claim, []
+
+    async def losing_the_first(self, *args, **options):
+        if (claimed := await claim(self, *args, **options)) and not lost:
+            lost.append(claimed)
+            raise ConnectionResetError
+        return claimed
+
+    monkeypatch.setattr(Lanes, "claim", losing_the_first)
+    handle = await jobs.enqueue(record, 1)
+    async with working(record):
+        assert await handle.result(20) == 1
+    assert (len(lost), rows(), (await handle.status()).attempt) == (1, [1], 1)
+    assert "record" not in await workflows()

@@ -110,3 +110,11 @@ async def test_an_id_that_run_has_used_is_a_conflict(jobs, working, rows, queue,
         with pytest.raises(JobConflict):
             await (await jobs.enqueue(record, 2, id=queue)).result()
     assert (rows(), len(logs.named("outbox.conflict"))) == ([1], 1)
+
+
+def test_sync_and_async_queries_can_share_a_connections_prepared_statements(configured, url):
+    with SyncJobs.connect() as jobs, psycopg.connect(url) as connection:
+        handle = jobs.enqueue(record, 1)
+        states = {handle.status().state for _ in range(8)}
+        jobs.enqueue(record, 2, connection=connection)
+        assert states | {handle.status().state for _ in range(8)} == {"CREATED"}

@@ -1,10 +1,11 @@
 """Starts a row's workflow, and keeps the row in step with it."""
 
 import asyncio
+import random
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from temporalio.service import RPCError, RPCStatusCode
@@ -27,6 +28,8 @@ from resilience.temporal.connection import is_not_found
 T = TypeVar("T")
 
 BATCH = 50
+SPREAD = 3.0
+"""Jobs that died together begin again apart, so that the one that caused it takes fewer with it."""
 
 
 class Follower:
@@ -119,7 +122,8 @@ class Follower:
         async def give_workflow(row: Row) -> None:
             if batch != NEEDS_WORKFLOW:
                 lineage = lineage_of(row)
-                lineage = replace(lineage, attempt=lineage.attempt + 1, crashes=1)
+                lineage = replace(lineage, attempt=lineage.attempt + 1)
+                row["due_at"] = row["now"] + timedelta(seconds=random.uniform(0, SPREAD))
                 row["lineage"] = codec_for(Lineage).encode(lineage)
             await self.start(row)
             await self._table.write("leave_batch", id=row["id"], cancelled=row["cancel_requested"])

@@ -177,6 +177,11 @@ SELECT id FROM resilience.jobs
 WHERE namespace = %(namespace)s AND id = ANY (%(ids)s)
     AND (cancel_requested OR {batch} IS DISTINCT FROM %(batch)s)
 
+-- name: give_back
+UPDATE resilience.jobs SET state = 'CREATED', check_at = now(), trace = (trace::jsonb || '{"batch": ""}')::text
+WHERE namespace = %(namespace)s AND state IN ('QUEUED', 'RUNNING') AND {batch} = %(batch)s
+    AND id <> ALL (%(known)s::text[])
+
 -- name: recall
 UPDATE resilience.jobs SET state = 'CREATED', due_at = now(), check_at = now()
 WHERE namespace = %(namespace)s AND id = %(id)s AND finished_at IS NULL AND {batch} = ''

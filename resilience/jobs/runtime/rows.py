@@ -109,6 +109,7 @@ class RowsRun:
         self._sizes = defaultdict[str, tuple[int, float]](lambda: (MIN_CLAIM, monotonic()))
         self._unwritten: dict[str, Change] = {}
         self._is_claiming, self._is_stopped, self._is_failing = True, False, False
+        self._has_unknown = False
         self._wants_more, self._has_news = asyncio.Event(), asyncio.Event()
         self._writing = asyncio.Lock()
 
@@ -128,6 +129,7 @@ class RowsRun:
         try:
             count = await self._keep_claiming()
             self.stop_claiming()
+            await self._persistently(self._give_back_unknown)
             while self._live:
                 await asyncio.wait([each.task for each in self._live])
             await self._persistently(self._write)
@@ -150,6 +152,7 @@ class RowsRun:
                 break
             self._wants_more.clear()
             with suppress(Exception):
+                await self._reported(self._give_back_unknown())
                 names = await self._reported(self._table.waiting_names(self._info.task_queue))
                 for name in self._lanes.keys() & names:
                     count += await self._reported(self._claim(name))
@@ -174,7 +177,16 @@ class RowsRun:
         # A claim that is cancelled half way may have been made, and its rows must be given back.
         claiming = asyncio.ensure_future(self._lanes[name].claim(size, batch=self._id))
         claiming.add_done_callback(self._begin_all)
-        return len(await asyncio.shield(claiming))
+        self._has_unknown = True
+        count, self._has_unknown = len(await asyncio.shield(claiming)), False
+        return count
+
+    async def _give_back_unknown(self) -> None:
+        """A claim whose answer was lost may have given us rows."""
+        if self._has_unknown:
+            known = [*self._unwritten, *(each.row["id"] for each in self._live)]
+            await self._table.write("give_back", batch=self._id, known=known)
+            self._has_unknown = False
 
     def _begin_all(self, claiming: "asyncio.Future[list[Row]]") -> None:
         for row in () if claiming.cancelled() or claiming.exception() else claiming.result():
@@ -195,6 +207,7 @@ class RowsRun:
                 is_stopping=activity.is_worker_shutdown,
             )
             claimed = _Claimed(job, row, lineage, context, attempt)
+            self._unwritten.pop(id, None)  # it was written, though the answer was lost
             self._live.add(claimed)
             self._not_begun[job.name].add(claimed)
             claimed.task = asyncio.create_task(self._run_row(claimed))
