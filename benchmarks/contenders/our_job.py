@@ -21,10 +21,12 @@ def short_sync(row: tuple[int, str], db) -> None:
     db.execute(INSERT, row)
 
 
-async def work(client=None, **options):
+async def work(client=None, jobs=None, **options):
     client = client or await Client.connect(address())
     slots = {"max_concurrent_activities": SLOTS, "max_concurrent_local_activities": SLOTS}
-    await Worker(client, task_queue="bench", plugins=[ResiliencePlugin()], **slots, **options).run()
+    await Worker(
+        client, task_queue="bench", plugins=[ResiliencePlugin(jobs)], **slots, **options
+    ).run()
 
 
 class Starter:

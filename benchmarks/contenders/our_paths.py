@@ -14,7 +14,7 @@ from benchmarks.contenders.our_enqueued import batched
 from benchmarks.contenders.our_job import connect, short
 from resilience import job, run_job
 
-__all__ = ["batched", "connect", "ordinary", "work"]
+__all__ = ["connect", "work"]
 
 Row = tuple[int, str]
 STATEMENT = text("INSERT INTO rows (n, note) VALUES (:n, :note)")
@@ -58,4 +58,6 @@ class Parent:
 
 
 async def work():
-    await our_job.work(workflows=[Parent], workflow_runner=UnsandboxedWorkflowRunner())
+    jobs = [short, our_job.short_sync, ordinary, batched, served, served_batched]
+    jobs += [on_async_session, on_session, on_asyncpg, with_a_limit]
+    await our_job.work(jobs=jobs, workflows=[Parent], workflow_runner=UnsandboxedWorkflowRunner())
