@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import asynccontextmanager, closing, suppress
 from time import perf_counter
 
@@ -95,6 +96,9 @@ if __name__ == "__main__":
             serve(app, port.number)
             for app, port in zip(["ours", "bare"], ports.values(), strict=True)
         ]
+        counts = "SELECT (SELECT count(*) FROM rows), (SELECT count(*) FROM resilience.jobs)"
+        time.sleep(1)  # a warm-up that met a server as it began may have sent any number
+        before = connection.execute(counts).fetchone()
         try:
             for requests, size in [(2000, 0), (2000, 1000), (400, 100_000)]:
                 runs = {
@@ -106,5 +110,5 @@ if __name__ == "__main__":
             for server in servers:
                 server.terminate()
                 server.wait()
-        counts = "SELECT (SELECT count(*) FROM rows), (SELECT count(*) FROM resilience.jobs)"
-        assert connection.execute(counts).fetchone() == (CLIENTS + 3 * 4400,) * 2
+        after = connection.execute(counts).fetchone()
+        assert after == tuple(count + 3 * 4400 for count in before), (before, after)
