@@ -29,7 +29,6 @@ from temporalio.common import RawValue
 from temporalio.converter import (
     DataConverter,
 )
-from temporalio.service import RPCError
 
 from resilience._internal.codec import codec_for
 from resilience.errors import UnreadablePayload
@@ -39,7 +38,7 @@ from resilience.jobs.options import StartOptions
 from resilience.jobs.outcomes import failure_of, is_cancelled, real_cause
 from resilience.jobs.status import Failure, JobState, JobStatus, MapProgress, Progress
 from resilience.telemetry.redaction import redact
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import if_found
 from resilience.temporal.converter import converter_for
 from resilience.temporal.starting import Headers, inherited
 
@@ -70,10 +69,7 @@ class Record:
 
     def inherited(self) -> Lineage:
         """The lineage that a retry begins from."""
-        if self.lineage is None:
-            return Lineage(self.status.id, self.status.created_at.timestamp())
-        lineage: Lineage = codec_for(Lineage).decode(self.lineage)
-        return lineage
+        return messages.read_lineage(self.lineage, self.status.id, self.status.created_at)
 
     def readable_status(self) -> JobStatus:
         if self.unreadable:
@@ -118,7 +114,7 @@ async def read(client: Client, id: str, *, in_detail: bool = True) -> Record:
         if memo := await described.memo_value(messages.LINEAGE_MEMO, None, type_hint=RawValue):
             lineage = messages.json_of(memo, f"the job {id}")
         if status.state.is_final and (last := await _last_checkpoints(client, described)):
-            kept = Record(status, "", lineage=lineage).inherited()
+            kept = messages.read_lineage(lineage, id, status.created_at)
             lineage = codec_for(Lineage).encode(replace(kept, checkpoints=kept.checkpoints | last))
     except UnreadablePayload as error:
         status = replace(status, problem=str(error))
@@ -320,11 +316,7 @@ async def is_polled(client: Client, task_queue: str) -> bool:
 
 async def awaits_worker(client: Client, id: str) -> bool:
     """Whether the job is due, and a worker has yet to finish its workflow task or take its activity."""
-    try:
-        described = await client.get_workflow_handle(id).describe()
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
+    if (described := await if_found(client.get_workflow_handle(id).describe())) is None:
         return False
     activities = described.raw_description.pending_activities
     is_queued = any(
@@ -335,12 +327,8 @@ async def awaits_worker(client: Client, id: str) -> bool:
 
 
 async def is_running(client: Client, id: str) -> bool:
-    try:
-        return (await client.get_workflow_handle(id).describe()).close_time is None
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
-        return False
+    described = await if_found(client.get_workflow_handle(id).describe())
+    return described is not None and described.close_time is None
 
 
 async def started_with(client: Client, id: str) -> Start:

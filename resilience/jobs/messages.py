@@ -167,6 +167,14 @@ class Resumption:
     """The names of the payload's types that JSON does not have, its own first."""
 
 
+def read_lineage(json: str | None, id: str, created_at: datetime) -> Lineage:
+    """A job that has none stored is its own root."""
+    if json is None:
+        return Lineage(id, created_at.timestamp())
+    lineage: Lineage = codec_for(Lineage).decode(json)
+    return lineage
+
+
 def retry_in(error: BaseException | None) -> float | None:
     """The delay that a failed attempt asks for, if it is to be retried."""
     asked = _first_detail(error.details if isinstance(error, ApplicationError) else (), "retry_in")

@@ -1,8 +1,9 @@
 """Which Temporal to connect to, and how."""
 
 import os
+from collections.abc import Awaitable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio.client import Plugin
 from temporalio.envconfig import ClientConfig
@@ -13,6 +14,8 @@ from resilience import settings
 from resilience._internal.credentials import hide_secrets
 from resilience.errors import SettingsError
 from resilience.policy.values import load
+
+T = TypeVar("T")
 
 PLUGIN_NAME = "resilience"
 _runtimes: dict[int, Runtime] = {}  # by process id
@@ -73,3 +76,13 @@ def is_not_found(error: BaseException) -> bool:
     if error.status == RPCStatusCode.INVALID_ARGUMENT:  # no workflow can have such an id
         return "WorkflowId length exceeds limit" in str(error)
     return error.status == RPCStatusCode.NOT_FOUND and not str(error).startswith("Namespace")
+
+
+async def if_found(call: Awaitable[T]) -> T | None:
+    """The answer to a call, or None if Temporal does not have what it names."""
+    try:
+        return await call
+    except RPCError as error:
+        if not is_not_found(error):
+            raise
+        return None

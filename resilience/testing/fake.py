@@ -222,7 +222,7 @@ class _FakeService(Service):
 
     def _add_map(self, new: NewMap, inputs: dict[int, Any]) -> None:
         status = JobStatus(new.id, MAP, JobState.QUEUED, datetime.now(UTC))
-        lineage = new.lineage or Record(status, self.task_queue).inherited()
+        lineage = new.lineage or messages.read_lineage(None, new.id, status.created_at)
         text, runs = messages.text(messages.pack(lineage)), {}
         for index, json in inputs.items():
             item = Submission(new.target, f"{new.id}[{index}]", json, new.options, text)

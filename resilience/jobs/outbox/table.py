@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from resilience._internal.codec import codec_for
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
-from resilience.jobs.messages import Lineage
+from resilience.jobs.messages import Lineage, read_lineage
 from resilience.jobs.options import StartOptions
 from resilience.jobs.status import Failure, JobState, JobStatus, Progress
 from resilience.postgres import schema
@@ -157,10 +157,7 @@ def load_context(column: str | None, queue: str) -> tuple[dict[str, Any], Header
 
 
 def lineage_of(row: Row) -> Lineage:
-    if row["lineage"] is None:
-        return Lineage(row["id"], row["created_at"].timestamp())
-    lineage: Lineage = codec_for(Lineage).decode(row["lineage"])
-    return lineage
+    return read_lineage(row["lineage"], row["id"], row["created_at"])
 
 
 def is_batched(row: Row) -> bool:

@@ -144,7 +144,7 @@ class RowsRun:
 
     async def _keep_claiming(self) -> int:
         began = busy_at = monotonic()
-        count, names = 0, list[str]()
+        count = 0
         while not (self._is_stopped or activity.is_worker_shutdown()):
             busy_at = monotonic() if self._live else busy_at
             is_old = monotonic() - began > CLAIM_FOR

@@ -16,7 +16,6 @@ from temporalio.client import (
     ScheduleUpdate,
     ScheduleUpdateInput,
 )
-from temporalio.service import RPCError
 
 from resilience.errors import JobConflict, SetupError
 from resilience.jobs import messages
@@ -25,7 +24,7 @@ from resilience.jobs.scheduling.declaration import Declared, schedule_id
 from resilience.schedules.triggers import Custom
 from resilience.telemetry import log
 from resilience.telemetry.redaction import Redacted
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import if_found
 
 OWNER_MEMO = "resilience.task_queue"
 MAKER_MEMO = "resilience.made_for"
@@ -53,7 +52,7 @@ async def sync(
 async def _sync_one(client: Client, schedule: Declared, dry_run: bool) -> Change:
     handle = client.get_schedule_handle(schedule.id)
     memo = MAKER_MEMO if schedule.timetable else OWNER_MEMO
-    if (described := await _describe(client, schedule.id)) is None:
+    if (described := await if_found(handle.describe())) is None:
         with suppress(ScheduleAlreadyRunningError):  # somebody else was quicker
             if not dry_run:
                 owner = {memo: schedule.task_queue}
@@ -81,15 +80,12 @@ async def _sync_one(client: Client, schedule: Declared, dry_run: bool) -> Change
 
 async def delete_made(client: Client, task_queue: str, name: str) -> bool:
     """Delete a schedule that was made at run time. False if there is none."""
-    if (described := await _describe(client, id := schedule_id(task_queue, name))) is None:
+    handle = client.get_schedule_handle(schedule_id(task_queue, name))
+    if (described := await if_found(handle.describe())) is None:
         return False
     if await _memo(described, MAKER_MEMO) != task_queue:
         raise _not_made_at_run_time(name)
-    try:
-        await client.get_schedule_handle(id).delete()
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
+    await if_found(handle.delete())
     return True
 
 
@@ -102,15 +98,6 @@ async def _memo(schedule: ScheduleDescription | ScheduleListDescription, name: s
         return await schedule.memo_value(name, None)
     except KeyError:  # the converter does not know its encoding
         raise messages.unreadable(f"the schedule {schedule.id}") from None
-
-
-async def _describe(client: Client, id: str) -> ScheduleDescription | None:
-    try:
-        return await client.get_schedule_handle(id).describe()
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
-        return None
 
 
 async def _fingerprint(described: ScheduleDescription) -> object:
