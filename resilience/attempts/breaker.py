@@ -94,7 +94,7 @@ class CircuitBreaker:
 
 
 class OutageWait:
-    """The stage that lets attempts outlast an outage. No state passes from one to the next."""
+    """The stage that lets attempts outlast an outage."""
 
     def __init__(
         self,
@@ -107,6 +107,8 @@ class OutageWait:
         """The names of the work that needs the database, or has failed on it."""
         self._probe = probe
         self._admission = admission
+        self._failing_since: dict[str, float] = {}
+        """When each piece of work that waited out the last outage first failed after it."""
 
     async def explains(self, error: Exception, *, is_async: bool) -> bool:
         """Whether a database error comes from an outage of `[postgres] url`."""
@@ -159,6 +161,7 @@ class OutageWait:
         if on_database := is_database_error(error) and policy.retries(error):
             self.users.add(attempt.name)
             if await self.explains(error, is_async=attempt.is_async):
+                self._failing_since.clear()
                 return outcome_of(attempt, error, delay=breaker.pacer.reserve())
         # Only an outage takes the count past the policy's, perhaps on a worker that is gone.
         after_outage = attempt.counted_number > policy.max_attempts
@@ -169,6 +172,8 @@ class OutageWait:
             return outcome_of(attempt, error)
         due = attempt.started - (attempt.slot.queued_for if attempt.slot else 0)
         seconds = breaker.seconds_since_recovery(due, after_outage=after_outage)
+        if overlapped and attempt.identity:  # it may be back late, as it is after a timeout
+            seconds = min(seconds, due - self._failing_since.setdefault(attempt.identity.text, due))
         number = attempt_by_the_clock(policy, error, seconds, at_most=attempt.counted_number)
         return outcome_of(attempt, error, counted_as=(number, min(attempt.elapsed, seconds)))
 

@@ -1,7 +1,12 @@
+from time import monotonic
+
 import pytest
 
-from resilience import Policy
-from resilience.attempts.breaker import CircuitBreaker, attempt_by_the_clock
+from resilience import Policy, Transient
+from resilience.attempts.admission import Admission
+from resilience.attempts.attempt import Attempt, Failed, Retry
+from resilience.attempts.breaker import CircuitBreaker, OutageWait, attempt_by_the_clock
+from resilience.attempts.identity import Identity
 
 
 class Clock:
@@ -64,6 +69,25 @@ def test_an_outage_that_we_never_saw_ended_when_we_were_created(breaker):
 def test_the_budget_after_an_outage_follows_the_clock(seconds, number):
     policy = Policy(initial_delay=2, max_retries=10)
     assert attempt_by_the_clock(policy, ConnectionError(), seconds, at_most=5) == number
+
+
+async def test_work_that_is_back_long_after_an_outage_still_has_its_retries(breaker, clock):
+    clock.now = monotonic() - 100
+    breaker.record_failure()
+    breaker.record_success()
+    stage = OutageWait(breaker, None, Admission())
+    stage.users.add("charge")
+
+    async def fail():
+        raise Transient
+
+    outcomes = []
+    for number, seconds in enumerate([0, 1.5, 2.5], 9):
+        attempt = Attempt("charge", Policy(max_retries=2), number, elapsed_before=200)
+        attempt.started += seconds
+        attempt.identity = Identity(lambda: "charge-7")
+        outcomes.append(type(await stage(attempt, fail)))
+    assert outcomes == [Retry, Retry, Failed]
 
 
 def test_a_breaker_with_a_threshold_opens_only_on_failures_in_a_row(clock):

@@ -190,7 +190,7 @@ async def test_waiting_shows_in_status_holds_no_connection_and_can_be_cancelled(
     assert (await first, began) == (CANCELLED, [True])
 
 
-async def test_a_backlog_of_one_key_leaves_slots_for_others_and_keeps_its_order(jobs, working):
+async def test_a_backlog_of_one_key_leaves_slots_for_others(jobs, working):
     configure(resources={"tenant": {"concurrency": 1}})
     finish, order = asyncio.Event(), []
 
@@ -201,7 +201,9 @@ async def test_a_backlog_of_one_key_leaves_slots_for_others_and_keeps_its_order(
             await finish.wait()
 
     async with working(export, max_concurrent_activities=6):
-        backlog = [await jobs.run(export, {"tenant": 1, "n": n}) for n in range(12)]
+        backlog = [await jobs.run(export, {"tenant": 1, "n": 0})]
+        await eventually(lambda: order)
+        backlog += [await jobs.run(export, {"tenant": 1, "n": n}) for n in range(1, 12)]
         await (await jobs.run(export, {"tenant": 2, "n": -1})).result(30)
         finish.set()
         await asyncio.gather(*(handle.result(60) for handle in backlog))
