@@ -51,7 +51,32 @@ async def restart_temporal(cluster: Cluster, dice: Random) -> None:
     await asyncio.to_thread(cluster.stack.temporal.start)
 
 
-# The first worker is only ever frozen, so that its vitals span the whole run.
+async def add_column(cluster: Cluster, dice: Random) -> None:
+    statement = f"ALTER TABLE accounts ADD COLUMN added_{dice.getrandbits(48)} int"
+    await asyncio.to_thread(cluster.sql, statement)
+
+
+async def take_provider_down(cluster: Cluster, dice: Random) -> None:
+    cluster.provider.state = "down"
+    await asyncio.sleep(20 if dice.random() < 0.25 else 2)  # the longer outlasts five retries
+    cluster.provider.state = "up"
+
+
+async def throttle_provider(cluster: Cluster, dice: Random) -> None:
+    cluster.provider.state = "throttling"
+    await asyncio.sleep(dice.uniform(1, 3))
+    cluster.provider.state = "up"
+
+
+async def lose_provider_replies(cluster: Cluster, dice: Random) -> None:
+    provider, before = cluster.provider, len(cluster.provider.calls)
+    provider.state = "losing replies"
+    while len(provider.calls) < before + 3:
+        await asyncio.sleep(0.05)
+    provider.state = "up"
+
+
+# Once it is deployed, the first worker is only ever frozen, so that its vitals span the run.
 
 
 async def kill_worker(cluster: Cluster, dice: Random) -> None:
@@ -78,7 +103,10 @@ def _often_brief(dice: Random) -> float:
     return 12 if dice.random() < 0.25 else dice.uniform(0.5, 2)
 
 
-FAULTS: list[Callable[[Cluster, Random], Awaitable[None]]] = [
+Fault = Callable[[Cluster, Random], Awaitable[None]]
+PROVIDER_FAULTS: list[Fault] = [take_provider_down, throttle_provider, lose_provider_replies]
+"""These meet no work until the deploy has ended."""
+FAULTS: list[Fault] = [
     crash_postgres,
     restart_postgres,
     fail_over,
@@ -89,4 +117,6 @@ FAULTS: list[Callable[[Cluster, Random], Awaitable[None]]] = [
     kill_worker,
     shut_down_worker,
     freeze_worker,
+    add_column,
+    *PROVIDER_FAULTS,
 ]

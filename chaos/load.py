@@ -3,24 +3,54 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from resilience import AsyncDatabase, JobFailed, Jobs, is_transient
 
 T = TypeVar("T")
 
-KINDS = {
-    "quick": 35,
-    "ordinary": 15,
-    "blocking": 10,
-    "exclusive": 15,
-    "outbox": 12,
-    "bookmark": 6,
-    "unit": 6,
-    "map": 1,
+MAP_ITEMS, RENEWALS = 40, 20
+
+
+class Kind(NamedTuple):
+    """How often a kind of work is chosen, and what each one must leave behind."""
+
+    weight: float
+    effects: int = 1
+    charges: int = 0
+
+
+RELEASED = {
+    "quick": Kind(12),
+    "ordinary": Kind(5),
+    "blocking": Kind(3),
+    "exclusive": Kind(7),
+    "outbox": Kind(5),
+    "Approval": Kind(3, effects=2),
+    "two_steps": Kind(3, effects=2),
+    "map": Kind(0.5, effects=MAP_ITEMS),
 }
-MAP_ITEMS = 40
-_EFFECTS = {"bookmark": 2, "unit": 2, "map": MAP_ITEMS}
+"""Those that release 0.1.0 can run. The others begin when its last worker has stopped."""
+KINDS = RELEASED | {
+    "async_session": Kind(5, effects=2),
+    "sync_session": Kind(4),
+    "through_asyncpg": Kind(3),
+    "through_django": Kind(4),
+    "exclusive_django": Kind(2),
+    "batched": Kind(14),
+    "parent": Kind(3, effects=2),
+    "charge": Kind(6, charges=1),
+    "renewals": Kind(0.3, effects=RENEWALS, charges=RENEWALS),
+    "Checkout": Kind(4, effects=2, charges=1),
+    "Order": Kind(3, effects=2, charges=1),
+    "gathers": Kind(3, effects=2),
+    "leaks": Kind(3),
+    "burns": Kind(1),
+    "blocks_the_loop": Kind(1),
+    "sets": Kind(3),
+    "selects_all": Kind(3),
+}
+_KEYED = ("exclusive", "exclusive_django", "charge", "Order")
 
 
 class Load:
@@ -32,23 +62,27 @@ class Load:
     async def one(self, kind: str, id: str, dice: Random) -> None:
         key = str(dice.randrange(5))
         await insist(lambda: self._submit(kind, id, key))
-        await self._write("accepted", id, kind, _EFFECTS.get(kind, 1))
-        if kind == "bookmark":
+        await self._write("accepted", id, kind, KINDS[kind].effects, KINDS[kind].charges)
+        if kind == "Approval":
             await insist(lambda: self._resume(id))
         await self._write("ended", id, await self._outcome(id))
 
     async def _submit(self, kind: str, id: str, key: str) -> object:
         if kind == "outbox":
             async with self._database.connection() as connection:
-                await self._jobs.enqueue("ordinary", f"rolled-back-{id}", connection=connection)
+                await self._jobs.enqueue(
+                    "ordinary", f"forbidden-rollback-{id}", connection=connection
+                )
                 await connection.rollback()
                 return await self._jobs.enqueue("ordinary", id, id=id, connection=connection)
         if kind == "map":
             return await self._jobs.map("item", ((id, n) for n in range(MAP_ITEMS)), id=id)
-        name = {"bookmark": "Approval", "unit": "two_steps"}.get(kind, kind)
-        return await self._jobs.run(
-            name, {"id": id, "key": key} if kind == "exclusive" else id, id=id
-        )
+        if kind == "renewals":
+            renewals = ({"id": id, "number": n, "key": key} for n in range(RENEWALS))
+            return await self._jobs.map("renewal", renewals, id=id)
+        if kind == "batched":
+            return await self._jobs.enqueue(kind, id, id=id)
+        return await self._jobs.run(kind, {"id": id, "key": key} if kind in _KEYED else id, id=id)
 
     async def _resume(self, id: str) -> None:
         if not (await self._jobs.status(id)).state.is_final:

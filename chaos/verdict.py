@@ -4,14 +4,24 @@ import re
 from statistics import median
 from typing import Any
 
-from chaos.cluster import HERE, Cluster
+from chaos.cluster import CONCURRENCY, HERE, RATE, Cluster
 
-ROOM = {"megabytes": 30, "threads": 10, "tasks": 150, "sockets_and_files": 25}
+ROOM = {
+    "megabytes": 30,
+    "pooled_threads": 10,
+    "other_threads": 5,
+    "tasks": 150,
+    "sockets_and_files": 25,
+}
 """How far a late median may be above an early one. The load itself moves them about this much."""
 
 
 def violations(cluster: Cluster) -> list[str]:
-    invariants = re.findall(r"-- (.*)\n([^;]*);", (HERE / "invariants.sql").read_text())
+    with cluster.connect() as connection, connection.cursor().copy("COPY calls FROM STDIN") as copy:
+        for call in cluster.provider.calls:
+            copy.write_row(call)
+    text = (HERE / "invariants.sql").read_text().format(rate=RATE, concurrency=CONCURRENCY)
+    invariants = re.findall(r"-- (.*)\n([^;]*);", text)
     return [
         f"{what}: {len(rows)}, such as {rows[:3]}"
         for what, query in invariants

@@ -11,6 +11,7 @@ from typing import Self
 
 import psycopg
 
+from resilience import settings
 from resilience._internal.credentials import hide_secrets
 from resilience.devserver.stack import LocalStack
 from resilience.drill.breakpoints import BreakpointProxy
@@ -45,8 +46,10 @@ class Harness:
             cleanup.enter_context(pointed_at(self.url, address))
             self.proxy = cleanup.enter_context(BreakpointProxy(self.url))
             await self._prepare_database()
+            command = [sys.executable, "-m", __package__, settings.current().temporal.task_queue]
+            environment = fenced_environment(self.proxy.url, address)
             self.workers = [
-                WorkerProcess(self.proxy.url, address, self.timeline.add_event)
+                WorkerProcess(command, environment, self.timeline.add_event)
                 for _ in range(self._size)
             ]
             for worker in self.workers:

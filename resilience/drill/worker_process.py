@@ -5,17 +5,14 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from resilience import settings
 from resilience._internal.credentials import hide_secrets
 from resilience.devserver.process import TetheredProcess
-from resilience.drill.isolation import fenced_environment
 from resilience.errors import SetupError
 
 Event = dict[str, Any]
@@ -24,14 +21,16 @@ START_TIMEOUT = 90.0
 
 
 class WorkerProcess:
-    """`resilience worker` in the current folder, on the servers given. It dies with its owner."""
+    """A worker's command, run in the current folder. It dies with its owner."""
 
-    def __init__(self, url: str, address: str, on_event: Callable[[Event], None]) -> None:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], on_event: Callable[[Event], None]
+    ) -> None:
+        self.environment = environment
+        """For its next start."""
         self.events: list[Event] = []
         """What it has logged in all its lives. A line that isn't JSON is `{"event": line}`."""
-        self._on_event = on_event
-        self._environment = fenced_environment(url, address)
-        self._task_queue = settings.current().temporal.task_queue
+        self._command, self._on_event = command, on_event
         self._process: TetheredProcess | None = None
 
     @property
@@ -46,10 +45,10 @@ class WorkerProcess:
         read_end, write_end = os.pipe()
         with os.fdopen(write_end, "wb") as log:
             self._process = TetheredProcess(
-                [sys.executable, "-m", __package__, self._task_queue],
+                self._command,
                 signal.SIGKILL,
                 cwd=Path.cwd(),
-                env=self._environment,
+                env=self.environment,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
             )

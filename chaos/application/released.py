@@ -1,22 +1,15 @@
-"""What the workers run."""
+"""The work that release 0.1.0 can run too."""
 
 import asyncio
-import os
-import threading
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from pathlib import Path
 
-import structlog
 from psycopg import AsyncConnection, Connection
 from temporalio import activity
 
-from resilience import AsyncDatabase, JobContext, configure, job, resilient
+from resilience import AsyncDatabase, JobContext, job, resilient
 
 EFFECT = "INSERT INTO effects (id, part) VALUES (%s, %s)"
 
-configure(schedules={"enabled": True})  # a drill's worker has them off
 database = AsyncDatabase()
 
 
@@ -69,22 +62,3 @@ async def tick(db: AsyncConnection, context: JobContext) -> None:
 @resilient
 async def pay(id: str, part: str) -> None:
     await database.once(f"{id}:{part}", leave_effect, id, part)
-
-
-@asynccontextmanager
-async def reporting_vitals() -> AsyncIterator[None]:
-    async def report() -> None:
-        while True:
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            structlog.get_logger().info(
-                "vitals",
-                megabytes=pages * os.sysconf("SC_PAGESIZE") // 10**6,
-                threads=threading.active_count(),
-                tasks=len(asyncio.all_tasks()),
-                sockets_and_files=len(list(Path("/proc/self/fd").iterdir())),
-            )
-            await asyncio.sleep(1)
-
-    reporting = asyncio.create_task(report())
-    yield
-    reporting.cancel()

@@ -1,0 +1,1 @@
+"""What the workers run. Each piece of work leaves rows in `effects`, which the verdict counts."""
