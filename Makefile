@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-production lint docs chaos bench
+.PHONY: demo test test-production lint docs reference chaos bench
 
 demo: .venv/ready
 	$(BIN)/python -m demo
@@ -21,6 +21,9 @@ lint: .venv/ready
 
 docs: .venv/ready
 	$(BIN)/mkdocs build -q --strict
+
+reference: .venv/ready
+	$(BIN)/python -m tools.reference
 
 chaos: .venv/ready
 	$(BIN)/python -m chaos $(OPTIONS)

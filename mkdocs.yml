@@ -8,9 +8,11 @@ validation:
 nav:
   - index.md
   - tutorial.md
+  - terms.md
   - guarantees.md
   - Tasks:
       - retries.md
+      - activities.md
       - transactions.md
       - sqlalchemy.md
       - django.md
@@ -19,6 +21,8 @@ nav:
       - outages.md
       - resources.md
       - jobs.md
+      - values.md
+      - long-jobs.md
       - queues.md
       - workflows.md
       - failures.md
@@ -37,6 +41,7 @@ nav:
       - worker.md
       - deployment.md
       - telemetry.md
+      - troubleshooting.md
   - Reference:
       - settings.md
       - api.md

@@ -12,7 +12,7 @@ class Permanent(Exception):
 
 
 class RetryLater(Transient):
-    """Raise this to have durable work come back `after` a while, which spends no retry.
+    """Raise this to have durable work come back later, which spends no retry: `RetryLater("5m")`.
 
     A plain call takes it for a Retry-After header.
     """

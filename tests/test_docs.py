@@ -59,6 +59,18 @@ def test_the_examples_run(served, page):
         check_the_route(served)
 
 
+def test_the_first_example_of_the_readme_charges_and_books_once(served, sql):
+    served.copy_application("README")
+    (_, title, code), (_, _, limits), *_ = FENCE.findall((ROOT / "README.md").read_text())
+    served.write(title, code)
+    served.write("settings.toml", limits + '[worker]\nmodules = ["activities", "shop"]')
+    sql("CREATE TABLE payments (id serial, order_id int)")
+    served.worker()
+    assert served.run("run", "Checkout", '{"id": 7}', "--wait").returncode == 0
+    first, second = (served.folder / "keys").read_text().split()
+    assert (first, sql("SELECT order_id FROM payments")) == (second, [(7,)])
+
+
 def check_the_route(project):
     assert shell(project, "alembic upgrade head").returncode == 0
     project.worker()

@@ -24,13 +24,17 @@ class FailedWork:
     """What `on_give_up` is told about the job, map item, activity or call that has failed."""
 
     name: str
+    """The name of the job, activity or function."""
     id: str | None
-    """That of the job or the map item, or of the workflow that it ran in."""
+    """The id of the job or the map item, or of the workflow that the activity ran in."""
     attempt: int
+    """The number of its last attempt."""
     reason: str
-    """As in the log event `retry.gave_up`, such as "permanent" or "max_retries"."""
+    """Why no attempt follows, as in the log event `retry.gave_up`: "permanent", "max_retries" and so
+    on.
+    """
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """By the names of the function's parameters. Empty if they could not be read."""
+    """Its arguments, by the names of its parameters. It is empty if they could not be read."""
 
 
 async def on_give_up(attempt: Attempt, proceed: Proceed) -> Outcome:

@@ -19,7 +19,7 @@ current: "ContextVar[Item[Any] | None]" = ContextVar("resilience_background_item
 
 
 class Item(Generic[T]):
-    """Await it for its result or error. Cancelling a waiter leaves the item as it was."""
+    """A call that was submitted to a `BackgroundQueue`. Await it for its result or its error."""
 
     __slots__ = (
         "_args",
@@ -49,8 +49,11 @@ class Item(Generic[T]):
         signals: "tuple[Signal, ...]",
     ) -> None:
         self.id = next(queue.ids)
+        """Its number in its queue."""
         self.state: State = "waiting"
+        """"waiting", "running", "succeeded", "failed" or "cancelled"."""
         self.error: BaseException | None = None
+        """What it raised, if it failed."""
         self._queue = queue
         self._function = function
         self._args: Any = args
@@ -69,6 +72,7 @@ class Item(Generic[T]):
 
     @property
     def name(self) -> str:
+        """The name of its function."""
         function = self._function
         while isinstance(function, partial):
             function = function.func
@@ -76,6 +80,7 @@ class Item(Generic[T]):
 
     @property
     def done(self) -> bool:
+        """Whether it has ended, in any way."""
         return self.state not in ("waiting", "running")
 
     def cancel(self) -> bool:

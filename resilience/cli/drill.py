@@ -13,7 +13,9 @@ from resilience.errors import SetupError
 
 def drill(
     job: Annotated[str, typer.Argument(help="The name of a job, a unit or a workflow.")],
-    inputs: Annotated[Path, typer.Option(help="A JSON Lines file. Each line runs one job.")],
+    inputs: Annotated[
+        Path, typer.Option(metavar="FILE", help="A JSON Lines file. Each line runs one job.")
+    ],
     local: Annotated[
         bool, typer.Option("--local", help="Start temporary servers to break. Required.")
     ] = False,

@@ -31,7 +31,8 @@ def run(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A job or a workflow.")],
     input: Json = None,
     id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="An id starts one job, however often.")
+        str | None,
+        typer.Option("--id", metavar="ID", help="An id starts one job, however often it is sent."),
     ] = None,
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run it for each line of JSON, and wait.")

@@ -102,9 +102,11 @@ def trigger(name: Name, as_json: AsJson = False) -> None:
 
 @app.command()
 def preview(
-    expression: Annotated[str, typer.Argument(metavar="CRON", help="Quartz's or Unix's.")],
-    timezone: Annotated[str, typer.Option(metavar="ZONE")] = "UTC",
-    count: Annotated[int, typer.Option(min=1, max=1000)] = 5,
+    expression: Annotated[
+        str, typer.Argument(metavar="CRON", help="An expression in Quartz's or Unix's form.")
+    ],
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="The zone to read it in.")] = "UTC",
+    count: Annotated[int, typer.Option(min=1, max=1000, help="How many firings to show.")] = 5,
     as_json: AsJson = False,
 ) -> None:
     """Show when a cron expression fires next. Needs no server."""

@@ -18,7 +18,10 @@ def worker(
     local: Annotated[
         bool, typer.Option("--local", help="Also run Temporal and PostgreSQL, in .resilience/.")
     ] = False,
-    processes: Annotated[int, typer.Option(min=1, max=256, help="One for each core.")] = 1,
+    processes: Annotated[
+        int,
+        typer.Option(min=1, max=256, help="How many workers to run, such as one for each core."),
+    ] = 1,
     queues: Annotated[
         list[str] | None,
         typer.Option(

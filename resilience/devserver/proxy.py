@@ -41,6 +41,7 @@ class FaultProxy:
 
     @property
     def url(self) -> str:
+        """The URL to connect to. It is for libpq; with asyncpg, use the attribute `port`."""
         credentials, at, _ = self._target.netloc.rpartition("@")
         options = self._options | {"sslmode": "disable", "gssencmode": "disable"}
         return self._target._replace(

@@ -22,8 +22,7 @@ class LocalStack:
     """A real PostgreSQL and a real Temporal on loopback, for the length of a `with` block.
 
     Data and ports are kept in `folder` from one run to the next; without one, nothing is kept.
-    A running stack holds an exclusive `flock` on `<folder>/stack.json`, which is empty until both
-    servers are up and then holds `settings`. The attributes below are set by `start`.
+    Its attributes `postgres` and `temporal` are the servers, which can `start`, `stop` and `crash`.
     """
 
     folder: Path
@@ -48,6 +47,7 @@ class LocalStack:
             return
         with ExitStack() as cleanup:
             self.folder = self._kept_folder or _temporary_folder(cleanup)
+            # The lock on this file shows that the stack runs. It is empty until both servers are up.
             announcement = cleanup.enter_context(_claim(self.folder))
             self._create_servers(cleanup)
             if self._kept_folder:

@@ -21,15 +21,21 @@ class JobContext:
     """What a job knows about its run. Every field has a default, so a test can pass `JobContext()`."""
 
     id: str = "test"
+    """The job's id. It changes on `retry`, so don't use it as an idempotency key."""
     job: str = "test"
+    """The job's name."""
     attempt: int = 1
+    """The number of this attempt, from 1."""
     parameters: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Those of the schedule or the unit that started it."""
     shared: Any = field(default=None, repr=False)
     """What `[worker] lifespan` yielded."""
     schedule: str | None = None
+    """The name of the schedule that started it, if one did."""
     scheduled_at: datetime | None = None
+    """When that schedule was due to fire."""
     previous_result: Any = field(default=None, repr=False)
-    """Of the schedule's last run that succeeded."""
+    """The result of that schedule's last run that succeeded."""
     cancellation: threading.Event = field(default_factory=threading.Event, repr=False)
     """Set when the attempt should stop. Sync code can sleep on it: `cancellation.wait(5)`."""
     last_progress: Progress | None = None
@@ -40,10 +46,12 @@ class JobContext:
 
     @property
     def cancelled(self) -> bool:
+        """Whether the attempt should stop."""
         return self.cancellation.is_set()
 
     @property
     def log(self) -> FilteringBoundLogger:
+        """A structlog logger that is bound to the job's name, id and attempt."""
         return log.bind(job=self.job, workflow_id=self.id, attempt=self.attempt)
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
@@ -66,6 +74,6 @@ class JobContext:
         self.resume_from(messages.encode(write, value, "the checkpoint", limit), False)
 
     def resume_from(self, checkpoint_json: str | None, has_transaction: bool) -> None:
-        """For the worker, before an attempt."""
+        # The worker calls this before an attempt.
         self.checkpoint_json, self._has_transaction = checkpoint_json, has_transaction
         self.last_checkpoint = messages.plain(checkpoint_json or "null")

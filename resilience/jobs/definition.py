@@ -67,8 +67,8 @@ def job(function: Any = None, /, **options: Any) -> Any:
     no `db`, and sets `atomic` to True or to a database's alias. `isolation` is the level of either.
 
     `timeout` limits each attempt. `exclusive` is True or a key such as `"customer:{customer_id}"`:
-    one at a time, across workers. `http` lets the HTTP API start and show it. `keys` are those of
-    `[retry]`. A module's `__job_prefix__` goes before the names of its jobs.
+    one at a time, across workers. `http` lets the HTTP API start and show it. The keys of `[retry]` are
+    options too. A module's `__job_prefix__` goes before the names of its jobs.
 
     `queue` is its task queue. In a backlog, jobs go by `priority`, from 1 (urgent) to 5, and then
     the values of the key `fairness`, such as `"tenant:{tenant_id}"`, take turns.

@@ -25,9 +25,10 @@ JOB = "__resilience_job__"
 
 @dataclass(frozen=True)
 class RawJson:
-    """An input that is JSON already, and is sent as it was written."""
+    """An input or a map item that is JSON already, and is sent as it was written: `RawJson(text)`."""
 
     text: str
+    """The JSON."""
     index: int | None = None
     """For a map item: its index, if that is not its place among the items."""
 

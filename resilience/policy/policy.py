@@ -66,21 +66,38 @@ ErrorClasses = Annotated[
 
 
 class Policy(Table):
-    """The keys of `[retry]`, checked, with durations in seconds."""
+    """A retry policy, made from the keys of `[retry]`: `Policy(max_retries=3, jitter=0)`."""
 
     enabled: bool = True
+    """Whether to retry at all. False under `[retry]` turns retries off, whatever a job says."""
     max_retries: Annotated[int, Field(ge=0), Number] = 5
+    """How many attempts may follow the first."""
     initial_delay: Duration = 0.5
+    """The wait before the first retry."""
     max_delay: Duration = DEFAULT_MAX_DELAY
+    """The longest wait. By default it is raised to `initial_delay`, if that is longer."""
     strategy: Annotated[str | Callable[..., Any], BeforeValidator(_strategy)] = "exponential"
+    """How the wait grows: "exponential", "linear", "constant", or "module:function" for a function
+    from `(retry, error)` to seconds.
+    """
     multiplier: Annotated[float, Field(ge=1, allow_inf_nan=False), Number] = 2.0
+    """What each wait is multiplied by, under the exponential strategy."""
     jitter: Annotated[float, Field(ge=0, le=1), Number] = 0.5
+    """The largest share of a wait that is taken off at random."""
     retry_on: ErrorClasses = ()
+    """More exception classes to retry, by their import paths."""
     never_retry_on: ErrorClasses = ()
+    """Exception classes that are never retried, whatever else applies."""
     filter: Function | None = None
+    """"module:function" for a function from an error to True (retry it), False, or None (decide as
+    usual).
+    """
     max_elapsed: Duration | None = None
+    """No retry begins later than this after the first attempt began."""
     uses: Annotated[tuple[Annotated[str, AfterValidator(_use)], ...], Listed] = ()
+    """The resources that the work depends on, such as "payments" or "tenant:{tenant_id}"."""
     on_give_up: Function | None = None
+    """"module:function" for a function that gets `(error, work)` once work has failed for good."""
 
     if TYPE_CHECKING:
 

@@ -38,6 +38,7 @@ class _Held(Generic[C]):
 
     @property
     def lost(self) -> bool:
+        """Whether the lock has gone with its connection, so that somebody else may hold it."""
         return self._lease.lost
 
 
@@ -106,7 +107,7 @@ class AsyncDatabase(_Lazy):
     _is_async = True
 
     def connection(self) -> AbstractAsyncContextManager[AsyncConnection[Any]]:
-        """A live connection, committed at the end of the block and rolled back on an error.
+        """Lend a connection to a `with` block. It commits at the end, and rolls back on an error.
 
         After the block it can't be used, and nothing that it set reaches the next borrower.
         """
@@ -120,7 +121,7 @@ class AsyncDatabase(_Lazy):
         shared: bool = False,
         cancel_on_loss: bool = False,
     ) -> AbstractAsyncContextManager[AsyncLock]:
-        """Hold an advisory lock, which the server frees within 15 s if this process vanishes.
+        """Hold an advisory lock, with a lease that runs out if this process vanishes or freezes.
 
         Work on `lock.connection` is committed before the release. A lost lock sets `lock.lost`;
         with `cancel_on_loss` it also interrupts the block, which raises `LockLost`.
@@ -150,7 +151,7 @@ class AsyncDatabase(_Lazy):
 
 
 class Database(_Lazy):
-    """The sync twin of `AsyncDatabase`. Threads can share one."""
+    """`AsyncDatabase` for sync code: it has the same methods, without `await`. Threads can share it."""
 
     _is_async = False
 

@@ -8,7 +8,7 @@ from resilience.temporal import context
 
 
 def idempotency_key(part: object, /, *parts: object) -> str:
-    """A UUID for a call to an outside service, which is the same each time the work is tried.
+    """Return a UUID for a call to an outside service. It is the same each time the work is tried.
 
     It depends on the parts, such as `"charge"`, and on the outermost job, step, map item, activity
     or `@resilient` call that is running. So it holds over attempts, workers and `retry`.

@@ -17,7 +17,10 @@ _MAX_LENGTH = 1000
 
 @dataclass(frozen=True)
 class Cron:
-    """A cron expression in a time zone. One that is wrong or has no date raises `ValueError`."""
+    """A cron expression in a time zone: `Cron("0 30 2 * * ?", timezone="Europe/Berlin")`.
+
+    One that is wrong, or names no real date, raises `ValueError`.
+    """
 
     EVERY_MINUTE: ClassVar[str] = "0 * * * * ?"
     EVERY_FIVE_MINUTES: ClassVar[str] = "0 0/5 * * * ?"

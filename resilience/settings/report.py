@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, get_args
 
 from pydantic import BaseModel, SecretStr
+from pydantic.fields import FieldInfo
 
 from resilience._internal.credentials import hide_secrets
 from resilience._internal.durations import Duration, format_duration
@@ -43,22 +44,22 @@ def _values(path: tuple[str, ...], table: BaseModel) -> Iterator[tuple[tuple[str
         if key == "jobs":
             subtables |= {(*path, key, name): subtable for name, subtable in value.items()}
         elif len(path) == 1 or path[0] == "resources" or key in table.model_fields_set:
-            reads_duration = any(
-                _READS_DURATION in getattr(kind, "__metadata__", ())
-                for kind in get_args(field.annotation)
-            )
-            is_duration = reads_duration or _READS_DURATION in field.metadata
-            if key == "rate" and value:
-                value = describe_rate(value)
             yield (
                 (*path, key),
-                format_duration(value) if is_duration and value is not None else _show(value),
+                describe_rate(value) if key == "rate" and value else shown(field, value),
             )
     for subpath, subtable in subtables.items():
         yield from _values(subpath, subtable)
 
 
 _READS_DURATION = Duration.__metadata__[0]  # type: ignore[attr-defined]
+
+
+def shown(field: FieldInfo, value: Any) -> Any:
+    """A setting's value as a person would write it, with secrets hidden."""
+    inner = (getattr(kind, "__metadata__", ()) for kind in get_args(field.annotation))
+    is_duration = any(_READS_DURATION in metadata for metadata in (field.metadata, *inner))
+    return format_duration(value) if is_duration and value is not None else _show(value)
 
 
 def _show(value: Any) -> Any:

@@ -33,19 +33,31 @@ class ScheduleTable(Table):
     """`[schedules.NAME]`."""
 
     run: Text | None = None
+    """The name of the job, unit or workflow to start."""
     cron: Text | None = None
+    """A trigger: a cron expression, in Quartz's or Unix's form."""
     every: Annotated[Duration, Field(ge=1)] | None = None
+    """A trigger: an interval of whole seconds."""
     at: Any = None
+    """A trigger: a time of each day, or a list of them."""
     on: dict[str, Any] | None = None
+    """A trigger: calendar fields, such as `{ month = 12 }`."""
     trigger: Text | Callable[[dt.datetime], dt.datetime | None] | None = None
+    """A trigger: "module:function" for a function from the last firing to the next."""
     timezone: Text = "UTC"
+    """The time zone that the trigger is read in."""
     enabled: bool = True
+    """Whether it fires. `[schedules] enabled = false` turns every schedule off."""
     input: Any = None
+    """The job's input. It is stored in Temporal."""
     parameters: Parameters
+    """What the job reads as `context.parameters`. They stay on the worker, so they can be secret."""
     start_delay: Duration = 0.0
+    """Nothing fires until this long after the schedule is created or changed."""
     overlap: Annotated[
         Literal["skip", "queue", "allow"], BeforeValidator(lambda v: str(v).lower())
     ] = "skip"
+    """What a firing does while the last run goes on: "skip", "queue" (one firing waits) or "allow"."""
 
     @model_validator(mode="after")
     def _one_trigger(self) -> Self:
@@ -81,10 +93,15 @@ class StepTable(Table):
     """`[[units.NAME.steps]]`."""
 
     job: Text
+    """The name of the job that it runs."""
     order: int = 0
+    """Steps run from the lowest to the highest, and equal ones as they are listed."""
     enabled: bool = True
+    """Whether it runs. `[units]` and each unit have this key too."""
     parameters: Parameters
+    """What the job reads as `context.parameters`, over those of the unit."""
     continue_on_error: bool = False
+    """Whether the unit goes on after this step has failed."""
 
 
 class UnitTable(Table):

@@ -48,12 +48,19 @@ class PostgresTable(Table):
     """`[postgres]`."""
 
     url: Annotated[SecretStr, AfterValidator(_connection_string)] | None = None
+    """A libpq or SQLAlchemy URL, or a connection string. It is treated as a secret."""
     outage_wait: Duration = 600.0
+    """How long jobs wait for the database when it is down. 0 turns the wait off."""
     pool_size: Count = 10
+    """How many connections are opened for work. As many again may be opened for locks."""
     pool_timeout: Duration = 30.0
+    """How long a call waits for a free connection."""
     receipt_retention: Annotated[Duration, Field(gt=0)] = 35 * 86400.0
+    """How long committed work is remembered, and so for how long `retry` is possible."""
     session_pooler: bool = False
+    """Set this if the pooler in front of the database is in session mode, where locks are safe."""
     sessionmaker: Text | None = None
+    """"module:name" of your own SQLAlchemy session factory or engine, from which `db` is made."""
 
 
 def _rate(text: object) -> object:
@@ -73,8 +80,11 @@ class ResourceTable(Table):
     """`[resources.NAME]`."""
 
     rate: Rate | None = None
+    """The most attempts in a period, over all workers: "5/s", "100/m" or "1000/h"."""
     concurrency: Annotated[Count, Field(le=10_000)] | None = None
+    """The most attempts at once, over all workers."""
     outage_wait: Duration = 600.0
+    """How long work waits for the resource when it is down or refuses calls."""
 
     @property
     def has_limits(self) -> bool:
@@ -96,36 +106,52 @@ class TemporalTable(Table):
     """`[temporal]`."""
 
     address: Annotated[Text, AfterValidator(_address)] = "localhost:7233"
+    """The server's host and port."""
     namespace: Text = "default"
+    """The namespace that jobs run in."""
     task_queue: Text = "resilience"
+    """The task queue of workflows, activities, and jobs that name none."""
     plugins: Annotated[tuple[Text, ...], Listed] = ()
+    """"module:name" of each plugin of Temporal's SDK that our clients and workers get."""
 
 
 class WorkerTable(Table):
     """`[worker]`."""
 
     modules: Annotated[tuple[Text, ...], Listed] = ("workflows", "activities")
+    """The modules and packages in which to find jobs, workflows and activities."""
     lifespan: Text | None = None
+    """"module:function" for a sync or async context manager that the worker enters at its start. What
+    it yields is `context.shared`.
+    """
     concurrency: Count = 100
+    """How many activities run at once on each queue. Quick jobs and map items each have as many."""
     shutdown_grace: Duration = 25.0
+    """How long running work has to finish when the worker is told to stop."""
     health_port: Annotated[int, Field(ge=1, le=65535), Number] | None = None
+    """The port of `/healthz`, `/readyz` and `/metrics`. With none, they are not served."""
     health_host: Text = "127.0.0.1"
+    """The address that they are served on. Use "0.0.0.0" in a container."""
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
     ] = "info"
+    """"debug", "info", "warning" or "error"."""
 
 
 class JobsTable(Table):
     """`[jobs]`."""
 
     retention: Annotated[Duration, Field(gt=0)] = 30 * 86400.0
+    """How long the row of an enqueued job is kept after the job has ended."""
 
 
 class ApiTable(Table):
     """`[api]`."""
 
     token: Annotated[SecretStr, Field(min_length=16)] | None = None
+    """A bearer token of 16 characters or more, which each request then needs. It is a secret."""
     workflows: Annotated[tuple[Text, ...], Listed] = ()
+    """The names of your own workflows that can be started and resumed over HTTP."""
 
 
 TABLES: dict[str, type[Table]] = {

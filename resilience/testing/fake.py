@@ -36,14 +36,20 @@ from resilience.testing.local_runs import LocalRun, LocalRunner
 
 @dataclass(frozen=True)
 class StartedJob:
-    """A job or a map item that was started under `fake_jobs`. `input` is as the job will get it."""
+    """A job or a map item that was started under `fake_jobs`."""
 
     name: str
+    """The job's name."""
     id: str
+    """Its id."""
     input: Any
+    """Its input, as the job will get it."""
     delay: float = 0
+    """How many seconds it was to wait."""
     priority: int | None = None
+    """Its priority, if it has one."""
     queue: str | None = None
+    """Its task queue, if it has its own."""
 
 
 class FakeJobs:
@@ -52,7 +58,9 @@ class FakeJobs:
     def __init__(self, service: "_FakeService") -> None:
         self._service = service
         self.started = service.started
-        """In order. A job that was started twice under one id is here once."""
+        """A `StartedJob` for each job and map item, in order. One that was started twice under one id
+        is here once.
+        """
         self.schedules = service.schedules
         """What each schedule that `Jobs.schedule` has made would start, by the schedule's name."""
 

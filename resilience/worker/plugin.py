@@ -26,7 +26,7 @@ from resilience.worker.runtime import WorkerRuntime, our_workflows
 
 
 class ResiliencePlugin(SimplePlugin):
-    """Pass this to `Client.connect` or to `Worker`, but not to both.
+    """Lets a worker of your own run jobs. Pass it to `Client.connect` or `Worker`, but not both.
 
     The worker then runs `jobs` (by default, every `@job` that has been imported), units,
     schedules and its task queue's outbox. It binds the fields of `@resilient` activities to

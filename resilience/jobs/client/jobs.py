@@ -44,12 +44,13 @@ class EnqueueOptions(RunOptions, total=False):
 
 
 class JobHandle(Generic[T]):
-    """A job that has been started. Its methods are those of `Jobs`, for this job's id."""
+    """A job that has been started, as `run` and `enqueue` return it."""
 
     def __init__(
         self, jobs: "Jobs", id: str, target: Target | None, *, enqueued: bool = False
     ) -> None:
         self.id = id
+        """The job's id."""
         self._enqueued = enqueued
         self._jobs = jobs
         self._target = target
@@ -71,15 +72,19 @@ class JobHandle(Generic[T]):
         return result
 
     async def status(self) -> JobStatus:
+        """Return the job's state, and all else that is known about it."""
         return await self._jobs.status(self.id)
 
     async def resume(self, bookmark: str, payload: Any = None, *, delay: Delay = None) -> None:
+        """Give one of the workflow's bookmarks its payload."""
         await self._jobs.resume(self.id, bookmark, payload, delay=delay)
 
     async def cancel(self, *, force: bool = False) -> None:
+        """Ask the job to stop, as `Jobs.cancel` does."""
         await self._jobs.cancel(self.id, force=force)
 
     async def retry(self) -> "JobHandle[T]":
+        """Start the job again where it stopped, as `Jobs.retry` does, and return the new job."""
         return JobHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
 
     def __repr__(self) -> str:
@@ -87,15 +92,18 @@ class JobHandle(Generic[T]):
 
 
 class Jobs:
-    """The client for jobs. Every call is safe to repeat, and is retried under the policy."""
+    """The client for jobs, which `Jobs.connect()` makes. Its calls are retried under the policy."""
 
     def __init__(self, service: Service) -> None:
         self.task_queue = service.task_queue
+        """The task queue of jobs that name none."""
         self._service = service
 
     @classmethod
     def connect(cls, client: Client | None = None, *, task_queue: str | None = None) -> Self:
-        """Connections open when first needed. With a worker's own `client`, jobs start eagerly."""
+        """Make a client, which opens its connections when it first needs them. `client` is a Temporal
+        client of your own to use. If it is a worker's, jobs start sooner.
+        """
         return cls(Service(client, task_queue))
 
     @property
@@ -103,7 +111,7 @@ class Jobs:
         return Service.stand_in or self._service
 
     async def temporal_client(self) -> Client:
-        """The client that the calls go through, for what only Temporal's own API does."""
+        """Return the Temporal client that the calls go through, for what only its own API does."""
         return await self._backend.temporal()
 
     async def close(self) -> None:
@@ -153,6 +161,7 @@ class Jobs:
     ) -> JobHandle[Any]:
         """Start a job, a unit or a workflow: now, after a durable `delay`, or `at` a moment.
 
+        Leave `input` out if the job takes none, or to get its default.
         An id starts one job. With the same input you get that job again; with another, `JobConflict`.
         With no id, inside a job or a `@resilient` activity, it gets the same one in each attempt.
         `priority`, from 1 (urgent) to 5, replaces the job's own.
@@ -273,7 +282,7 @@ class Jobs:
     ) -> None:
         """Make a schedule, or change the one of this name: `schedule("ada", report, 7, at="8:00")`.
 
-        `keys` are those of `[schedules.NAME]`. It lasts until `unschedule`, whatever is deployed.
+        Its options are the keys of `[schedules.NAME]`. It lasts until `unschedule`.
         """
         made = made_at_run_time(name, self.task_queue, job, input, keys)
         await with_retries("run", partial(self._backend.schedule, made))
@@ -297,7 +306,7 @@ class Jobs:
         )
 
     async def status(self, id: str, *, retry: bool = True) -> JobStatus:
-        """Where a job is. Raises `SetupError` if it has ended, and this client can't decode how.
+        """Return a job's status. Raises `SetupError` if it has ended, and this client can't decode how.
 
         A caller that polls can pass `retry=False`, so that an outage does not fill its log.
         """
@@ -332,8 +341,9 @@ class Jobs:
         until: Moment | None = None,
         limit: int | None = 100,
     ) -> AsyncIterator[JobStatus]:
-        """The jobs of this task queue and of the imported jobs' queues, with errors but no results.
+        """Iterate over the jobs of this task queue and of the imported jobs' queues, newest first.
 
+        Their statuses have errors, but no results.
         `since` and `until` bound when they were created: each is a time, or a duration ago.
         """
         queues = {self.task_queue, *(job.queue for job in defined.values() if job.queue)}
@@ -347,9 +357,9 @@ class Jobs:
         return self._backend.listed(wanted, limit)
 
     def handle(self, id: str, job: Any = None) -> JobHandle[Any]:
-        """For a job that was started earlier. With `job`, its result is typed."""
+        """Return the handle of a job that was started earlier. With `job`, its result is typed."""
         return JobHandle(self, checked_id(id), None if job is None else Target.of(job))
 
     def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
-        """For a map that was started earlier. With `job`, its results are typed."""
+        """Return the handle of a map that was started earlier. With `job`, its results are typed."""
         return MapHandle(self, checked_id(id), None if job is None else Target.of(job))

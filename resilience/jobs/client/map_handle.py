@@ -24,7 +24,9 @@ class Outcome(Generic[T]):
     index: int
     """The item's place in what was given to `map`."""
     result: T | None = None
+    """What the job returned, if it succeeded."""
     error: Failure | None = None
+    """What it failed with, if it did not."""
 
 
 class MapHandle(Generic[T]):
@@ -32,15 +34,16 @@ class MapHandle(Generic[T]):
 
     def __init__(self, jobs: "Jobs", id: str, target: Target | None) -> None:
         self.id = id
+        """The map's id."""
         self._jobs = jobs
         self._target = target
 
     async def progress(self) -> MapProgress:
-        """How many items have ended. It lags by a second or so while the map runs."""
+        """Return how many items have ended. It lags by a second or so while the map runs."""
         return await self._jobs._backend.map_progress(self.id)
 
     async def wait(self, timeout: DurationLike | None = None) -> MapProgress:
-        """Until every item has its outcome, or the map is cancelled. Failed items raise nothing."""
+        """Wait until every item has ended, or the map is cancelled. Failed items raise nothing."""
         try:
             await self._jobs.handle(self.id).result(timeout)
         except JobFailed as failure:
@@ -49,7 +52,9 @@ class MapHandle(Generic[T]):
         return await self.progress()
 
     async def outcomes(self) -> AsyncIterator[Outcome[T]]:
-        """Each item's, in no fixed order, as they come. Those of an ended map can be read again."""
+        """Iterate over the items' outcomes as they come, in no fixed order. They can be read again
+        after the map has ended.
+        """
         codec = self._target.result if self._target else PLAIN
         async for report in self._jobs._backend.map_reports(self.id):
             for index, result in report.results.items():
@@ -58,11 +63,11 @@ class MapHandle(Generic[T]):
                 yield Outcome(index, error=failure)
 
     def results(self) -> AsyncIterator[Outcome[T]]:
-        """The outcomes of the items that succeeded."""
+        """Iterate over the outcomes of the items that succeeded."""
         return (outcome async for outcome in self.outcomes() if outcome.error is None)
 
     async def failures(self) -> AsyncIterator[Outcome[T]]:
-        """The outcomes of the items that failed, even if Temporal has forgotten the others'."""
+        """Iterate over those of the items that failed, even if Temporal has forgotten the rest."""
         count = 0
         try:
             async for outcome in self.outcomes():
@@ -78,5 +83,5 @@ class MapHandle(Generic[T]):
         await self._jobs.cancel(self.id)
 
     async def retry(self) -> "MapHandle[T]":
-        """A linked map of the items that failed or never ran. They keep their indexes."""
+        """Start a linked map of the items that failed or never ran. They keep their indexes."""
         return MapHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)

@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 class SyncJobs:
-    """The sync twin of `Jobs`. Threads can share one, and it can be made before a server forks."""
+    """`Jobs` for sync code: it has the same methods without `await`, except `temporal_client`.
+
+    Make one with `SyncJobs.connect()`. Threads can share it, and it can be made before a server forks.
+    """
 
     def __init__(self, task_queue: str | None = None) -> None:
         self._task_queue = task_queue
@@ -260,7 +263,7 @@ def _serve(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
 
 
 class SyncJobHandle(Generic[T]):
-    """`JobHandle` for sync code."""
+    """`JobHandle` for sync code: it has the same methods, without `await`."""
 
     def __init__(self, jobs: SyncJobs, handle: JobHandle[T]) -> None:
         self.id = handle.id
@@ -285,7 +288,7 @@ class SyncJobHandle(Generic[T]):
 
 
 class SyncMapHandle(Generic[T]):
-    """`MapHandle` for sync code."""
+    """`MapHandle` for sync code: it has the same methods, without `await`."""
 
     def __init__(self, jobs: SyncJobs, handle: MapHandle[T]) -> None:
         self.id = handle.id
