@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar, get_args
 from temporalio.client import Client, StartWorkflowInput
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError
 
 from resilience import settings
 from resilience.errors import JobError, UnreadablePayload
@@ -16,7 +15,12 @@ from resilience.jobs.outcomes import BY_FORCE, NEVER_BEGAN
 from resilience.jobs.request import Submission, on_another_queue
 from resilience.retry.decorator import ours
 from resilience.telemetry import tracing
-from resilience.temporal.connection import client_plugins, connect_options, is_not_found, runtime
+from resilience.temporal.connection import (
+    client_plugins,
+    connect_options,
+    runtime,
+    suppress_not_found,
+)
 from resilience.temporal.starting import may_start_eagerly, rehearse, with_headers
 
 T = TypeVar("T")
@@ -95,7 +99,7 @@ class Starter:
         """False if Temporal has no such job."""
         client = await self.temporal()
         handle = client.get_workflow_handle(id)
-        try:
+        with suppress_not_found():
             if force:
                 await handle.terminate(reason=BY_FORCE)
                 return True
@@ -108,11 +112,8 @@ class Starter:
             )
             if unknown:
                 await handle.terminate(reason=NEVER_BEGAN)
-        except RPCError as error:
-            if not is_not_found(error):
-                raise
-            return False
-        return True
+            return True
+        return False
 
 
 async def with_retries(operation: Operation, call: Callable[[], Awaitable[T]]) -> T:

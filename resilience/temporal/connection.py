@@ -1,7 +1,8 @@
 """Which Temporal to connect to, and how."""
 
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Generator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -78,11 +79,18 @@ def is_not_found(error: BaseException) -> bool:
     return error.status == RPCStatusCode.NOT_FOUND and not str(error).startswith("Namespace")
 
 
-async def if_found(call: Awaitable[T]) -> T | None:
-    """The answer to a call, or None if Temporal does not have what it names."""
+@contextmanager
+def suppress_not_found() -> Generator[None]:
+    """End the block quietly if Temporal does not have what a call in it names."""
     try:
-        return await call
+        yield
     except RPCError as error:
         if not is_not_found(error):
             raise
-        return None
+
+
+async def if_found(call: Awaitable[T]) -> T | None:
+    """The answer to a call, or None if Temporal does not have what it names."""
+    with suppress_not_found():
+        return await call
+    return None

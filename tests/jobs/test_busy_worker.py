@@ -9,6 +9,7 @@ import pytest
 
 from resilience import JobCancelled, configure, job
 from resilience.testing import LocalStack
+from tests.jobs.replaying import keep_history
 from tests.waiting import eventually
 
 JOBS = """
@@ -172,6 +173,8 @@ async def test_an_outage_of_temporal_loses_no_attempt(project, jobs):
             Path("finish-4").touch()
             assert await moved.result(60) == 0
             assert sorted([item.index async for item in items.results()]) == [0, 1]
+            for shape, handle in [("detached", after), ("detached-fails", failing)]:
+                await keep_history(shape, await jobs.temporal_client(), handle.id)
     assert sorted(map(int, runs())) == [-1, 0, 1, 2, 3, 4, 4]
     assert "WorkerLost" not in worker.output
 

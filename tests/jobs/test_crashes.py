@@ -1,6 +1,7 @@
 import pytest
 
 from resilience import JobFailed
+from tests.jobs.replaying import keep_history
 
 JOBS = """
     import os, pathlib, time
@@ -19,7 +20,7 @@ JOBS = """
 """
 
 
-async def test_a_killed_workers_job_continues_elsewhere(served, jobs, rows):
+async def test_a_killed_workers_job_continues_elsewhere(served, jobs, client, rows):
     served.write("activities.py", JOBS)
     first = served.worker()
     handle = await jobs.run("slow")
@@ -27,9 +28,10 @@ async def test_a_killed_workers_job_continues_elsewhere(served, jobs, rows):
     second = served.worker()
     assert (await handle.result(timeout=60), rows()) == (2, [2])
     assert second.events("retry.scheduled")[0]["error_type"] == "WorkerLost"
+    await keep_history("worker-lost", client, handle.id)
 
 
-async def test_a_job_that_kills_every_worker_is_given_up(served, jobs):
+async def test_a_job_that_kills_every_worker_is_given_up(served, jobs, client):
     served.write("activities.py", JOBS)
     handle = await jobs.run("poison")
     for _ in range(3):  # its local attempt, then the two that are counted
@@ -37,3 +39,4 @@ async def test_a_job_that_kills_every_worker_is_given_up(served, jobs):
     served.worker()
     with pytest.raises(JobFailed, match="WorkerLost: its worker died"):
         await handle.result(timeout=60)
+    await keep_history("quick-loses-every-worker", client, handle.id)

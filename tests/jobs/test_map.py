@@ -16,6 +16,7 @@ from resilience.jobs.map.shards import shard_id
 from resilience.jobs.options import StartOptions
 from resilience.jobs.status import MapProgress
 from tests.jobs.making import job_of
+from tests.jobs.replaying import keep_history
 from tests.waiting import eventually, until
 
 
@@ -167,17 +168,21 @@ POISONED = """
 """
 
 
-def test_an_item_that_kills_its_worker_fails_alone(served, rows):
+async def test_an_item_that_kills_its_worker_fails_alone(served, jobs, client, rows, queue):
     served.write("activities.py", POISONED)
     served.write("items.jsonl", "0\n1\n\n2\n3\n4\n")
     workers = served.start("worker", "--processes", "2")
     until(lambda: len(workers.events("worker.started")) == 2, 60)
-    result = served.run("run", "item", "--inputs", "items.jsonl", "--json", timeout=170)
+    result = served.run(
+        "run", "item", "--inputs", "items.jsonl", "--id", queue, "--json", timeout=170
+    )
     [failure] = json.loads(result.stdout)["failures"]
     assert (result.returncode, failure["line"], failure["type"]) == (1, 5, "WorkerLost")
     assert rows() == [0, 1, 2, 4]
     workers.terminate()
     assert workers.wait(60) == 0
+    manifest = await uploading.manifest_of(jobs._backend, queue)
+    await keep_history("shard-loses-workers", client, shard_id(manifest.prefix, 0))
 
 
 async def test_items_that_wait_for_a_lock_stall_no_other_map(jobs, working, rows, sql):

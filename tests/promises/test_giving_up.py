@@ -6,6 +6,7 @@ import pytest
 
 from resilience import Transient, configure, resilient
 from resilience._internal.sync_bridge import maybe_await, run_blocking
+from tests.jobs.replaying import keep_history
 from tests.promises.hosts import ALL, on
 from tests.waiting import eventually
 
@@ -91,7 +92,7 @@ async def test_a_cancellation_is_no_failure(host, heard):
     assert heard == []
 
 
-def test_it_hears_of_a_job_that_killed_its_worker(served):
+async def test_it_hears_of_a_job_that_killed_its_worker(served, client):
     served.write(
         "activities.py",
         """
@@ -111,3 +112,4 @@ def test_it_hears_of_a_job_that_killed_its_worker(served):
     second = served.worker()
     assert "WorkerLost" in served.run("run", "die", "7", "--id", id, "--wait").stderr
     assert second.output.count("gave up WorkerLost worker_lost {'n': 7}") == 1
+    await keep_history("worker-lost-with-hook", client, id)

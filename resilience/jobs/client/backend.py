@@ -30,7 +30,7 @@ from resilience.jobs.status import JobState, JobStatus
 from resilience.jobs.target import Target
 from resilience.policy.faults import is_transient
 from resilience.postgres.adapters.callers import Caller, Row
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import is_not_found, suppress_not_found
 
 RETRYABLE = (JobState.FAILED, JobState.CANCELLED)
 READ_TIMEOUT = 3.0
@@ -152,12 +152,9 @@ class Backend(Starter):
     async def resume(self, id: str, bookmark: str, offer: Resumption, *, is_repeat: bool) -> None:
         signal = messages.RESUME + checked_id(bookmark, "a bookmark's name")
         handle = (await self.temporal()).get_workflow_handle(checked_id(id))
-        try:
+        with suppress_not_found():
             await handle.signal(signal, messages.pack(offer))
             return
-        except RPCError as error:
-            if not is_not_found(error):
-                raise
         state = (await self.record(id)).status.state
         if not state.is_final:
             raise Transient(f"the job {id} has not left the outbox yet")

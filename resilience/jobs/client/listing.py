@@ -19,6 +19,7 @@ from resilience.errors import InvalidInput, UnreadablePayload
 from resilience.jobs import history
 from resilience.jobs.client.backend import Backend
 from resilience.jobs.map.protocol import MAP, SHARD
+from resilience.jobs.map.uploading import manifest_in
 from resilience.jobs.messages import ROWS
 from resilience.jobs.outbox.table import status_of
 from resilience.jobs.starter import with_retries
@@ -168,8 +169,8 @@ async def _with_error(client: Client, execution: WorkflowExecution) -> JobStatus
         with suppress(UnreadablePayload, RPCError):
             status, _ = await history.with_outcome(handle, status)
             if status.name == MAP:
-                manifest = (await history.started_with(client, status.id)).input
-                return replace(status, step=json.loads(manifest or "")["job"])
+                manifest = manifest_in(await history.started_with(client, status.id), status.id)
+                return replace(status, step=manifest.job)
             status = await history.with_last_attempt(client, execution, status)
     return status
 

@@ -15,7 +15,7 @@ from resilience.jobs.scheduling.declaration import Declared, schedule_id
 from resilience.jobs.scheduling.sync import AT_ONCE, MAKER_MEMO, OWNER_MEMO, owned
 from resilience.policy.values import suggest
 from resilience.schedules.calendars import zone_named
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import if_found, is_not_found
 
 OURS = (OWNER_MEMO, MAKER_MEMO)
 
@@ -38,13 +38,8 @@ async def overview(jobs: Jobs, declared: Sequence[Declared] | None) -> list[Sche
 
     async def status(name: str) -> ScheduleStatus:
         async with limit:
-            try:
-                described = await client.get_schedule_handle(
-                    schedule_id(jobs.task_queue, name)
-                ).describe()
-            except RPCError as error:
-                if not is_not_found(error):
-                    raise
+            handle = client.get_schedule_handle(schedule_id(jobs.task_queue, name))
+            if (described := await if_found(handle.describe())) is None:
                 return ScheduleStatus(name, here[name].run if name in here else "", "not synced")
             ours, spec = here.get(name), described.schedule.spec
             is_made = await described.memo_value(MAKER_MEMO, None)

@@ -16,7 +16,7 @@ from resilience.jobs import history, messages
 from resilience.jobs.map import protocol
 from resilience.jobs.map.protocol import Item, Manifest, Report, ShardProgress, Shards, StartShard
 from resilience.policy.faults import is_transient
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import is_not_found, suppress_not_found
 from resilience.temporal.converter import converter_for
 
 SHARD_START_DELAY = 90 * 86400.0
@@ -81,15 +81,12 @@ async def stop(client: Client, prefix: str, numbers: Iterable[int], *, gently: b
     ended = []
     for number in numbers:
         handle = client.get_workflow_handle(shard_id(prefix, number))
-        try:
+        with suppress_not_found():
             if not gently:
                 await handle.terminate(reason="its map will not run it")
             elif (await handle.describe()).close_time is None:
                 await handle.cancel()
                 continue
-        except RPCError as error:
-            if not is_not_found(error):
-                raise
         ended.append(number)
     return ended
 

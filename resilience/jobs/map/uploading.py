@@ -31,7 +31,7 @@ from resilience.jobs.options import (
 from resilience.jobs.request import Submission
 from resilience.jobs.starter import Starter, with_retries
 from resilience.jobs.target import RawJson, Target
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import if_found
 
 PARALLELISM = 16
 MIN_ITEMS = 8
@@ -184,7 +184,7 @@ async def _check_same(
     """Raise unless the map that already has our id is this one."""
     id = submission.id
     start = await history.started_with(await starter.temporal(), id)
-    theirs = _manifest_in(start, id)
+    theirs = manifest_in(start, id)
     await starter.check_same_queue(submission, start.options.task_queue)
     if (theirs.job, theirs.total) == (ours.job, ours.total):
         if theirs.digest == ours.digest:
@@ -197,15 +197,11 @@ async def _check_same(
 
 
 async def manifest_of(starter: Starter, id: str) -> Manifest | None:
-    try:
-        return _manifest_in(await history.started_with(await starter.temporal(), id), id)
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
-        return None
+    start = await if_found(history.started_with(await starter.temporal(), id))
+    return manifest_in(start, id) if start else None
 
 
-def _manifest_in(start: history.Start, id: str) -> Manifest:
+def manifest_in(start: history.Start, id: str) -> Manifest:
     if start.name != protocol.MAP or start.input is None:
         raise JobConflict(f"the id {id} belongs to a job that is not a map")
     manifest: Manifest = codec_for(Manifest).decode(start.input)

@@ -16,14 +16,13 @@ from resilience.jobs import history, messages
 from resilience.jobs.options import new_id
 from resilience.jobs.outbox.following import BATCH, Follower, gather_all
 from resilience.jobs.outbox.lanes import LAST_PRIORITY, Lanes
+from resilience.jobs.outbox.retrying import Retrying
 from resilience.jobs.outbox.table import JobTable
 from resilience.jobs.request import Submission
 from resilience.jobs.starter import Starter
 from resilience.jobs.target import Target
-from resilience.policy.faults import is_transient
 from resilience.postgres.adapters.callers import Row
-from resilience.telemetry import log, metrics
-from resilience.telemetry.redaction import Redacted
+from resilience.telemetry import metrics
 
 CONNECTIONS = 2
 POLL = 0.05
@@ -59,7 +58,7 @@ class Relay:
         self._feeds: dict[str, _Feed] = {}
         self._last_batch: str | None = None
         self._batch_at, self._batch_pause = -inf, POLL
-        self._failing: set[object] = set()
+        self._retrying = Retrying()
         self._retention = settings.current().jobs.retention
 
     async def run(self) -> None:
@@ -136,19 +135,6 @@ class Relay:
         return len(await self._table.query("prune", retention=self._retention, limit=1000)) == 1000
 
     async def _repeat(self, step: Callable[[], Awaitable[bool]], every: float) -> None:
-        """`step` says whether there is more to do. A run of failures is logged once."""
+        """`step` says whether there is more to do."""
         while True:
-            try:
-                more = await step()
-                self._failing.discard(step)
-                await asyncio.sleep(0 if more else every)
-            except Exception as error:
-                if not self._failing:
-                    report_delay(error)
-                self._failing.add(step)
-                await asyncio.sleep(0.5)
-
-
-def report_delay(error: Exception) -> None:
-    report, shown = log.warning if is_transient(error) else log.error, Redacted.of(error)
-    report("outbox.delayed", error_type=shown.type, error=shown.message)
+            await asyncio.sleep(0 if await self._retrying.until_done(step) else every)

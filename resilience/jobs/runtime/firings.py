@@ -7,11 +7,10 @@ from datetime import UTC, datetime, timedelta
 from temporalio import activity
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
-from temporalio.service import RPCError
 
 from resilience.jobs import history
 from resilience.jobs.messages import Lineage
-from resilience.temporal.connection import is_not_found
+from resilience.temporal.connection import if_found, suppress_not_found
 from resilience.temporal.converter import converter_for
 
 ON_TIME = 2.0
@@ -28,14 +27,8 @@ async def previous_result(lineage: Lineage, *, may_overlap: bool) -> str:
         return next(iter(await history.texts(converter_for(client, id), payloads)), "null")
     query = f"{_runs_of(lineage)} AND ExecutionStatus = 'Completed'"
     async for run in client.list_workflows(query, limit=1):  # the last to have ended comes first
-        try:
-            with suppress(WorkflowFailureError):
-                return await history.result_of(
-                    client.get_workflow_handle(run.id, result_type=RawValue)
-                )
-        except RPCError as error:
-            if not is_not_found(error):
-                raise
+        with suppress_not_found(), suppress(WorkflowFailureError):
+            return await history.result_of(client.get_workflow_handle(run.id, result_type=RawValue))
     return "null"
 
 
@@ -46,12 +39,10 @@ async def is_backfill(lineage: Lineage) -> bool:
     if late_by < ON_TIME:
         return False
     client = activity.client()
-    try:
-        described = await client.get_schedule_handle(lineage.schedule or "").describe()
-    except RPCError as error:
-        if is_not_found(error):
-            return False
-        raise
+    if not (
+        described := await if_found(client.get_schedule_handle(lineage.schedule or "").describe())
+    ):
+        return False
     window = (described.schedule.policy.catchup_window or timedelta.max).total_seconds()
     if described.info.created_at > lineage.scheduled_at or described.schedule.state.paused:
         return True

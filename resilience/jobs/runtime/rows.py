@@ -5,42 +5,35 @@ Every outcome goes back to its row. A job that must wait does so there, and is c
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from time import monotonic, time
-from typing import Any, TypeVar
+from time import monotonic
 
 from structlog.contextvars import bind_contextvars
 from temporalio import activity
 from temporalio.common import RawValue
 
 from resilience import settings
-from resilience._internal.codec import codec_for
-from resilience.attempts.attempt import Attempt, Deferred, Failed, Outcome, Proceed, Retry, Slot
+from resilience.attempts.attempt import Attempt, Deferred, Outcome, Proceed, Slot
 from resilience.errors import InvalidInput
 from resilience.jobs import messages
 from resilience.jobs.context import JobContext
-from resilience.jobs.definition import Job
 from resilience.jobs.map.protocol import refused
-from resilience.jobs.messages import Lineage
 from resilience.jobs.outbox.lanes import Lanes
-from resilience.jobs.outbox.relay import POLL, report_delay
+from resilience.jobs.outbox.relay import POLL
+from resilience.jobs.outbox.retrying import Retrying, report_delay
 from resilience.jobs.outbox.table import NEEDS_WORKFLOW, JobTable, lineage_of, load_context
 from resilience.jobs.runtime.activities import MAX_WAIT
 from resilience.jobs.runtime.batch import Batches
 from resilience.jobs.runtime.executor import JobExecutor, Work
 from resilience.jobs.runtime.inputs import Origin, with_generated_defaults
-from resilience.jobs.status import Failure, JobState
+from resilience.jobs.runtime.row_changes import Change, ClaimedRow, RowWriter
+from resilience.jobs.status import JobState
 from resilience.postgres.adapters.callers import Row
 from resilience.telemetry import tracing
-from resilience.telemetry.events import job_ended
-from resilience.temporal.activity_host import delay_of, place_in_line
+from resilience.temporal.activity_host import place_in_line
 from resilience.temporal.failures import describe_with_converter
-
-T = TypeVar("T")
-Change = dict[str, Any]
 
 MIN_CLAIM, MAX_CLAIM = 8, 200
 AHEAD = 0.05
@@ -51,7 +44,7 @@ CLAIM_FOR = 60.0
 """Then another activity takes over, which in a deploy Temporal gives to the current version."""
 WRITE_EVERY = 0.05
 LOOK_EVERY = 0.5
-MAX_WRITE = 200
+_MAX_WAIT = MAX_WAIT[False]
 
 
 class Rows:
@@ -82,19 +75,6 @@ class Rows:
             self.running -= 1
 
 
-@dataclass(eq=False)
-class _Claimed:
-    """A row that this activity has."""
-
-    job: Job
-    row: Row
-    lineage: Lineage
-    context: JobContext
-    attempt: Attempt
-    task: "asyncio.Task[None]" = field(init=False)
-    shown: object = None
-
-
 class RowsRun:
     """One activity's rows."""
 
@@ -102,16 +82,15 @@ class RowsRun:
         self._rows, self._table, self._info = rows, rows.table, activity.info()
         self._id, self._capacity = self._info.workflow_id or "", rows.batches.activities.capacity
         self._lanes = {name: Lanes(rows.table, self._info.task_queue, name) for name in rows.names}
-        self._live: set[_Claimed] = set()
-        self._not_begun = defaultdict[str, set[_Claimed]](set)
+        self._live: set[ClaimedRow] = set()
+        self._not_begun = defaultdict[str, set[ClaimedRow]](set)
         self._moved = Counter[str]()
         """How many of each job's rows have begun or left since its last claim."""
         self._sizes = defaultdict[str, tuple[int, float]](lambda: (MIN_CLAIM, monotonic()))
-        self._unwritten: dict[str, Change] = {}
-        self._is_claiming, self._is_stopped, self._is_failing = True, False, False
-        self._has_unknown = False
-        self._wants_more, self._has_news = asyncio.Event(), asyncio.Event()
-        self._writing = asyncio.Lock()
+        self._writer, self._retrying = RowWriter(rows.table, self._id), Retrying()
+        self._is_claiming, self._is_stopped, self._has_unknown = True, False, False
+        self._wants_more = asyncio.Event()
+        self._count = 0
 
     def stop(self) -> None:
         """Let no job begin or commit. It may be called from any thread."""
@@ -127,24 +106,23 @@ class RowsRun:
         """Returns how many attempts it has made, for the web UI."""
         helpers = [asyncio.create_task(each()) for each in (self._keep_writing, self._keep_looking)]
         try:
-            count = await self._keep_claiming()
+            await self._keep_claiming()
             self.stop_claiming()
-            await self._persistently(self._give_back_unknown)
+            await self._retrying.until_done(self._give_back_unknown)
             while self._live:
                 await asyncio.wait([each.task for each in self._live])
-            await self._persistently(self._write)
-            return messages.raw(str(count))
+            await self._retrying.until_done(self._writer.write)
+            return messages.raw(str(self._count))
         finally:
             if tasks := [each.task for each in self._live if each.task.cancel()]:
                 await asyncio.wait(tasks)
             with suppress(Exception):  # then those rows count as having lost their worker
-                await asyncio.wait_for(self._write(), 2)
+                await asyncio.wait_for(self._writer.write(), 2)
             for helper in helpers:
                 helper.cancel()
 
-    async def _keep_claiming(self) -> int:
+    async def _keep_claiming(self) -> None:
         began = busy_at = monotonic()
-        count = 0
         while not (self._is_stopped or activity.is_worker_shutdown()):
             busy_at = monotonic() if self._live else busy_at
             is_old = monotonic() - began > CLAIM_FOR
@@ -152,25 +130,25 @@ class RowsRun:
                 break
             self._wants_more.clear()
             with suppress(Exception):
-                await self._reported(self._give_back_unknown())
-                names = await self._reported(self._table.waiting_names(self._info.task_queue))
-                for name in self._lanes.keys() & names:
-                    count += await self._reported(self._claim(name))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._wants_more.wait(), 0.5 if self._is_failing else POLL)
-        return count
+                await self._retrying.once(self._claim_some)
+                await asyncio.wait_for(self._wants_more.wait(), POLL)
+
+    async def _claim_some(self) -> None:
+        await self._give_back_unknown()
+        for name in self._lanes.keys() & await self._table.waiting_names(self._info.task_queue):
+            await self._claim(name)
 
     @property
     def _max_running(self) -> int:
         """Batches that have only slow jobs left must not fill the worker's slots."""
         return self._rows.batches.places.limit // 4
 
-    async def _claim(self, name: str) -> int:
+    async def _claim(self, name: str) -> None:
         """Few enough that another worker, or a more urgent row, does not wait for them."""
         (size, claimed_at), ours = self._sizes[name], self._rows.batches.own_limits
         waiting = sum(each.attempt.waiting_for in ours for each in self._not_begun[name])
         if waiting > size // 2:
-            return 0
+            return
         pace = self._moved.pop(name, 0) / (monotonic() - claimed_at + 1e-6)
         size = max(min(round(pace * AHEAD), 2 * size, MAX_CLAIM), MIN_CLAIM)
         self._sizes[name] = size, monotonic()
@@ -178,13 +156,13 @@ class RowsRun:
         claiming = asyncio.ensure_future(self._lanes[name].claim(size, batch=self._id))
         claiming.add_done_callback(self._begin_all)
         self._has_unknown = True
-        count, self._has_unknown = len(await asyncio.shield(claiming)), False
-        return count
+        self._count += len(await asyncio.shield(claiming))
+        self._has_unknown = False
 
     async def _give_back_unknown(self) -> None:
         """A claim whose answer was lost may have given us rows."""
         if self._has_unknown:
-            known = [*self._unwritten, *(each.row["id"] for each in self._live)]
+            known = [*self._writer.unwritten, *(each.row["id"] for each in self._live)]
             await self._table.write("give_back", batch=self._id, known=known)
             self._has_unknown = False
 
@@ -206,14 +184,14 @@ class RowsRun:
                 since=place_in_line(int(row["lane"][0]), lineage.began),
                 is_stopping=activity.is_worker_shutdown,
             )
-            claimed = _Claimed(job, row, lineage, context, attempt)
-            self._unwritten.pop(id, None)  # it was written, though the answer was lost
+            claimed = ClaimedRow(job, row, lineage, context, attempt)
+            self._writer.unwritten.pop(id, None)  # it was written, though the answer was lost
             self._live.add(claimed)
             self._not_begun[job.name].add(claimed)
             claimed.task = asyncio.create_task(self._run_row(claimed))
             claimed.task.add_done_callback(partial(self._end, claimed))
 
-    async def _run_row(self, claimed: _Claimed) -> None:
+    async def _run_row(self, claimed: ClaimedRow) -> None:
         row, job = claimed.row, claimed.job
         trace, headers, _ = load_context(row["trace"], self._info.task_queue)
         # Interceptors must see its headers. And one that was claimed before may have a workflow.
@@ -231,21 +209,21 @@ class RowsRun:
             executor = JobExecutor(self._capacity, work, claimed.context)
             with tracing.continuing(trace):
                 outcome = await executor.run(claimed.attempt, [partial(self._begin, claimed)])
-            self._note(claimed, self._change_for(claimed, outcome))
+            self._note(claimed, claimed.after(outcome))
 
-    async def _filled_input(self, claimed: _Claimed) -> str | None:
+    async def _filled_input(self, claimed: ClaimedRow) -> str | None:
         """Generated defaults are stored before they are used."""
         job, lineage, json = claimed.job, claimed.lineage, claimed.row["input"]
         try:
             if job.name not in lineage.inputs and (filled := with_generated_defaults(job, json)):
                 claimed.lineage = replace(lineage, inputs={job.name: filled})
-                self._note(claimed, {"state": JobState.RUNNING, "lineage": _stored(claimed)})
-                await self._persistently(self._write)
+                self._note(claimed, claimed.running())
+                await self._retrying.until_done(self._writer.write)
         except InvalidInput as error:
             return refused(str(error))
         return claimed.lineage.inputs.get(job.name, json)
 
-    async def _begin(self, claimed: _Claimed, attempt: Attempt, proceed: Proceed) -> Outcome:
+    async def _begin(self, claimed: ClaimedRow, attempt: Attempt, proceed: Proceed) -> Outcome:
         """The stage after admission, from which an attempt's time counts."""
         self._note_moved(claimed)
         attempt.started = monotonic()
@@ -253,70 +231,31 @@ class RowsRun:
             return Deferred("Waiting", "waiting for another worker")
         return await proceed()
 
-    def _note_moved(self, claimed: _Claimed) -> None:
+    def _note_moved(self, claimed: ClaimedRow) -> None:
         if claimed in (waiting := self._not_begun[name := claimed.job.name]):
             waiting.remove(claimed)
             self._moved[name] += 1
             if len(waiting) == self._sizes[name][0] // 2:
                 self._wants_more.set()
 
-    def _change_for(self, claimed: _Claimed, outcome: Outcome) -> Change:
-        attempt, lineage = claimed.attempt, claimed.lineage
-        if not isinstance(outcome, Retry | Deferred):
-            state = JobState.FAILED if isinstance(outcome, Failed) else JobState.SUCCEEDED
-            job_ended(
-                claimed.job.name, state.lower(), time() - claimed.row["created_at"].timestamp()
-            )
-            if not isinstance(outcome, Failed):
-                return {"state": state, "result": outcome.value}
-            shown = attempt.description_of(outcome.error).redacted
-            error = Failure(shown.type, shown.message)
-            return {"state": state, "error": error, "lineage": _stored(claimed)}
-        if isinstance(outcome, Retry):
-            shown, lineage = (
-                outcome.description.redacted,
-                replace(lineage, attempt=attempt.number + 1),
-            )
-            problem = messages.backoff_summary(
-                attempt.number, attempt.name, shown.type, shown.message
-            )
-        else:
-            problem = outcome.reason
-        if isinstance(outcome, Retry) or outcome.kind == "RetryLater":
-            claimed.lineage = replace(lineage, elapsed=attempt.elapsed + outcome.delay)
-        return _waiting(claimed, delay_of(outcome), problem[:300])
-
-    def _note(self, claimed: _Claimed, change: Change) -> None:
+    def _note(self, claimed: ClaimedRow, change: Change) -> None:
         if "wait" in change or JobState(change["state"]).is_final:
             self._live.discard(claimed)
-        self._unwritten[claimed.row["id"]] = change
-        self._has_news.set()
+        self._writer.add(claimed.row["id"], change)
 
-    def _end(self, claimed: _Claimed, task: "asyncio.Task[None]") -> None:
+    def _end(self, claimed: ClaimedRow, task: "asyncio.Task[None]") -> None:
         """A row with no outcome was stopped. If it was cancelled, the table knows that."""
         self._note_moved(claimed)
         if claimed in self._live:
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 report_delay(error)
-            self._note(claimed, _waiting(claimed, 0 if task.cancelled() else 1, None))
+            self._note(claimed, claimed.waiting(0 if task.cancelled() else 1, None))
 
     async def _keep_writing(self) -> None:
         while True:
-            await self._has_news.wait()
-            self._has_news.clear()
-            await self._persistently(self._write)
+            await self._writer.has_news.wait()
+            await self._retrying.until_done(self._writer.write)
             await asyncio.sleep(WRITE_EVERY)
-
-    async def _write(self) -> None:
-        """Write what is known now. A row's later news replaces its earlier."""
-        async with self._writing:
-            due = list(self._unwritten.items())
-            for start in range(0, len(due), MAX_WRITE):
-                changes = dict(due[start : start + MAX_WRITE])
-                await self._table.change("record_in_batch", changes, batch=self._id)
-                for id, change in changes.items():
-                    if self._unwritten.get(id) is change:
-                        del self._unwritten[id]
 
     async def _keep_looking(self) -> None:
         """Show how each slow job is getting on, and stop those that have been cancelled."""
@@ -325,15 +264,8 @@ class RowsRun:
             await asyncio.sleep(LOOK_EVERY)
             slow = {each.row["id"]: each for each in seen & self._live}
             for each in slow.values():
-                what, context = each.attempt.waiting_for, each.context
-                news = (what, context.last_progress, context.checkpoint_json)
-                if news != (each.shown or (None, None, None)):
-                    each.shown, progress = (
-                        news,
-                        context.last_progress and asdict(context.last_progress),
-                    )
-                    shown = {"problem": what and f"waiting for {what}", "progress": progress}
-                    self._note(each, {"state": JobState.RUNNING, "lineage": _stored(each), **shown})
+                if news := each.news():
+                    self._note(each, news)
             with suppress(Exception):
                 asking = {"ids": list(slow), "batch": self._id}
                 for row in await self._table.query("unwanted", **asking) if slow else ():
@@ -345,37 +277,3 @@ class RowsRun:
         with suppress(Exception):
             await self._table.write("recall", id=id)
         return True
-
-    async def _persistently(self, call: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            with suppress(Exception):
-                return await self._reported(call())
-            await asyncio.sleep(0.25)
-
-    async def _reported(self, call: Awaitable[T]) -> T:
-        """A run of failures is logged once."""
-        try:
-            answer = await call
-        except Exception as error:
-            if not self._is_failing:
-                report_delay(error)
-            self._is_failing = True
-            raise
-        self._is_failing = False
-        return answer
-
-
-_MAX_WAIT = MAX_WAIT[False]
-
-
-def _waiting(claimed: _Claimed, delay: float, problem: str | None) -> Change:
-    waits = {"state": JobState.RUNNING, "batch": "", "wait": delay}
-    return waits | {"lineage": _stored(claimed), "problem": problem}
-
-
-def _stored(claimed: _Claimed) -> str:
-    lineage, checkpoint = claimed.lineage, claimed.context.checkpoint_json
-    lineage = (
-        replace(lineage, checkpoints={claimed.job.name: checkpoint}) if checkpoint else lineage
-    )
-    return codec_for(Lineage).dump(lineage).decode()

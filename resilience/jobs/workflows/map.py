@@ -181,10 +181,16 @@ class ShardWorkflow:
         if self.go is None:  # its delay ran out, and no map ever came for it
             return messages.pack(Report())
         try:
-            return messages.pack(await self._run_items(self.go, items))
-        finally:
-            if not workflow.unsafe.is_read_only():
-                await despite_cancellation(asyncio.ensure_future(self._send_progress(ended=True)))
+            lost = await self._run_items(self.go, items)
+        except (Exception, asyncio.CancelledError):  # the garbage collector's exit is not ours
+            await self._send_end()
+            raise
+        await self._send_end()
+        return messages.pack(lost)
+
+    async def _send_end(self) -> None:
+        if not workflow.unsafe.is_read_only():
+            await despite_cancellation(asyncio.ensure_future(self._send_progress(ended=True)))
 
     @workflow.signal(name=protocol.START_SHARD)
     def begin(self, packed: RawValue) -> None:
