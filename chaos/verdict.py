@@ -8,7 +8,7 @@ from chaos.cluster import CONCURRENCY, HERE, RATE, Cluster
 
 ROOM = {
     "megabytes": 30,
-    "pooled_threads": 10,
+    "pooled_threads": 15,
     "other_threads": 5,
     "tasks": 150,
     "sockets_and_files": 25,

@@ -13,7 +13,7 @@ from resilience.errors import SetupError
 TWICE = "SELECT n, count(*) FROM t GROUP BY n HAVING count(*) > 1"
 JOBS = """
     import os, time, psycopg
-    from resilience import job
+    from resilience import SyncJobs, job
 
     @job
     def careless(n: int) -> None:
@@ -27,6 +27,18 @@ JOBS = """
     @job(batch=True)
     def batched(n: int, db: psycopg.Connection) -> None:
         db.execute("INSERT INTO t VALUES (%s)", [n])
+
+    @job(batch=True)
+    def slow_child(n: int, db: psycopg.Connection) -> None:
+        time.sleep(2)
+        db.execute("INSERT INTO t VALUES (%s)", [n])
+
+    @job
+    def parent(n: int, db: psycopg.Connection) -> None:
+        with SyncJobs.connect() as jobs:
+            jobs.enqueue(slow_child, n, connection=db)
+            jobs.enqueue(careful, n, connection=db, delay="1h")
+            jobs.run(careful, -n, delay="1h")
 
     @job
     def unwell(n: int) -> None:
@@ -64,6 +76,14 @@ def test_the_same_job_on_db_passes_and_two_inputs_meet_every_fault(drill, job):
     verdict = verdict_of(drill(job, range(2), "--local", "--json", *checks), 0)
     assert sorted(verdict["faults"]) == sorted(fault.name for fault in FAULTS)
     assert verdict["retries"] >= 3  # the receipt settles a lost reply with no retry
+
+
+def test_the_checks_wait_for_children_and_only_the_worker_imports_a_hook(project, drill):
+    project.write("settings.toml", '[retry]\non_give_up = "hooks:tell"')
+    project.write("hooks.py", "import os; os.environ['PGHOST']\ndef tell(error, work): ...")
+    verdict_of(
+        drill("parent", [1, 2], "--local", "--json", "--check=SELECT count(*) = 2 FROM t"), 0
+    )
 
 
 def test_jobs_that_fail_or_never_end_fail_it_and_no_fault_is_claimed(drill):

@@ -2,10 +2,13 @@
 
 import asyncio
 import threading
+from unittest.mock import MagicMock
 
 import psycopg
 import pytest
+from fastapi.testclient import TestClient
 from pydantic import BaseModel
+from sqlalchemy.ext.asyncio import AsyncSession
 
 from resilience import (
     InvalidInput,
@@ -22,6 +25,7 @@ from resilience import (
     idempotency_key,
     job,
 )
+from resilience.api import create_app
 from resilience.testing import StartedJob, fake_jobs
 
 
@@ -152,3 +156,30 @@ def test_waiting_for_a_job_runs_it_in_the_tests_thread(sync):
     with fake_jobs():
         assert sync.run(thread, 1).result() == threading.get_ident()
         assert [each.result for each in sync.map(thread, [1]).results()] == [threading.get_ident()]
+
+
+def test_the_router_needs_no_server_either():
+    app = create_app([job(name="greet", http=True)(lambda name: f"hello {name}")])
+    with fake_jobs() as fake, TestClient(app, "http://localhost") as http:
+        first, second = (http.post("/v1/jobs/greet", json=name).json()["id"] for name in "ab")
+        assert [each.input for each in fake.started] == ["a", "b"]
+        fake.drain()
+        assert http.get(f"/v1/jobs/{first}").json()["result"] == "hello a"
+        page = http.get("/v1/jobs?state=succeeded&limit=1").json()
+        rest = http.get("/v1/jobs", params={"cursor": page["next_cursor"]}).json()
+    assert [each["id"] for each in page["jobs"] + rest["jobs"]] == [second, first]
+
+
+async def test_enqueue_takes_a_mock_of_a_session():
+    with fake_jobs() as fake:
+        await Jobs.connect().enqueue("charge", 7, connection=MagicMock(spec=AsyncSession))
+    assert [each.name for each in fake.started] == ["charge"]
+
+
+async def test_a_client_that_was_made_at_import_time_follows_the_settings_of_its_first_use():
+    jobs = Jobs.connect()
+    for name in ("first", "second"):
+        configure(temporal={"address": f"{name}.invalid:1", "task_queue": name})
+        async with jobs:
+            host = (await jobs.temporal_client()).service_client.config.target_host
+            assert (jobs.task_queue, host) == (name, f"{name}.invalid:1")

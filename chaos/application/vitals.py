@@ -9,8 +9,10 @@ from pathlib import Path
 
 import structlog
 
-POOLS = ("job_", "asyncio_", "ThreadPoolExecutor-")
-"""Python's thread pools keep as many threads as their busiest moment needed."""
+POOLS = ("job_", "asyncio_", "ThreadPoolExecutor-", "temporal_workflow_", "Dummy-")
+"""A pool keeps as many threads as its busiest moment needed. Python lists one of the SDK's Rust threads,
+as a dummy, from the first time that it logs.
+"""
 
 
 def measure() -> dict[str, int]:

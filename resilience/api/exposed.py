@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from resilience._internal.durations import seconds
 from resilience.errors import InvalidInput, JobConflict, JobNotFound, SetupError
-from resilience.jobs.client import listing
-from resilience.jobs.client.backend import Backend
+from resilience.jobs.client.listing import Filter
+from resilience.jobs.client.service import Service
 from resilience.jobs.definition import Job
 from resilience.jobs.messages import Resumption
 from resilience.jobs.options import checked_id
@@ -32,7 +32,7 @@ class PageQuery(BaseModel):
     """The query parameters of a list of jobs."""
 
     name: str | None = None
-    state: JobState | None = None
+    state: Annotated[JobState, BeforeValidator(lambda text: str(text).upper())] | None = None
     limit: int = Field(50, ge=1, le=200)
     cursor: str | None = Field(None, description="The `next_cursor` of the page before.")
 
@@ -74,17 +74,21 @@ class Exposed:
             if not job:
                 self._workflows.add(target.name)
 
-    @cached_property
-    def _backend(self) -> Backend:
-        return Backend()
+    @property
+    def _backend(self) -> Service:
+        return Service.stand_in or self._service
 
     @cached_property
+    def _service(self) -> Service:
+        return Service()
+
+    @property
     def _queues(self) -> list[str]:
         queues = (target.options.task_queue for target in self.targets.values())
         return list({self._backend.task_queue, *filter(None, queues)})
 
     def close(self) -> None:
-        if backend := vars(self).pop("_backend", None):
+        if backend := vars(self).pop("_service", None):
             backend.close()
 
     async def start(
@@ -111,8 +115,8 @@ class Exposed:
         names = [name for name in self.targets if query.name in (None, name)]
         states = [query.state] if query.state else list(JobState)
         before = position(query.cursor) if query.cursor else None
-        found = await listing.page(
-            self._backend, listing.Filter(self._queues, names, states), query.limit + 1, before
+        found = await self._backend.page(
+            Filter(self._queues, names, states), query.limit + 1, before
         )
         jobs = found[: query.limit]
         return JobPage(jobs, cursor_after(jobs[-1]) if len(found) > len(jobs) else None)

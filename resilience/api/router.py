@@ -16,6 +16,7 @@ from resilience.api.exposed import Exposed, PageQuery
 from resilience.api.problems import check_caller, problem_of
 from resilience.errors import JobNotFound
 from resilience.jobs import messages
+from resilience.jobs.client.service import Service
 from resilience.jobs.definition import defined
 from resilience.jobs.status import JobStatus
 from resilience.postgres.connecting import configured_url
@@ -37,7 +38,8 @@ def jobs_router(jobs: Iterable[Any] | None = None) -> APIRouter:
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:
         settings.current().check(["api", "postgres", "temporal"])
-        configured_url()
+        if not Service.stand_in:
+            configured_url()
         with closing(exposed):
             yield
 

@@ -15,8 +15,8 @@ from resilience.policy.policy import Policy
 
 SPREAD = 0.25
 """Attempts that waited go on within this many seconds, so that they don't all connect at once."""
-
-
+MAX_GROWTH = 4
+"""Work with few attempts comes back before an outage is this many times as old."""
 TRIAL_EVERY = 0.55
 SLOW_TRIAL = 1.5
 """Beside a trial that has had no answer for this long, another may begin. That time then doubles."""
@@ -84,6 +84,19 @@ class CircuitBreaker:
     def begin_trial(self) -> None:
         self._tried_at, self.trials = self._clock(), self.trials + 1
 
+    def spread(self, delay: float, attempt: Attempt) -> float:
+        """A wait for an activity whose workflow limits its attempts, and so counts each wait as one.
+
+        The waits grow with the outage, so that the attempts that are left cover much of `max_wait`.
+        """
+        number, caller = attempt.number, attempt.caller
+        if caller.max_attempts == inf:
+            return delay
+        age = max(self._clock() - self.down_since, 1) if self.down_since is not None else 0
+        left = max(caller.max_attempts - number, 1)
+        growth = min((self._max_wait / age) ** (1 / left), MAX_GROWTH) if age else 1
+        return max(delay, attempt.policy.delay(number), caller.interval(number), age * (growth - 1))
+
     def seconds_since_recovery(self, moment: float, *, after_outage: bool) -> float:
         """How long before `moment` the last outage was over, and its last deferred attempt due.
 
@@ -148,9 +161,7 @@ class OutageWait:
         if can_run or attempt.number >= attempt.caller.max_attempts:
             return None
         delay = breaker.pacer.reserve() if breaker.is_open and slot else 0
-        if delay and attempt.caller.max_attempts < inf:  # attempts are scarce, so spend them slowly
-            number = attempt.number
-            delay = max(delay, attempt.policy.delay(number), attempt.caller.interval(number))
+        delay = delay and breaker.spread(delay, attempt)
         return Deferred("DatabaseOutage", "waiting for the database", delay, self._room)
 
     def _room(self) -> int:
@@ -162,7 +173,9 @@ class OutageWait:
             self.users.add(attempt.name)
             if await self.explains(error, is_async=attempt.is_async):
                 self._failing_since.clear()
-                return outcome_of(attempt, error, delay=breaker.pacer.reserve())
+                return outcome_of(
+                    attempt, error, delay=breaker.spread(breaker.pacer.reserve(), attempt)
+                )
         # Only an outage takes the count past the policy's, perhaps on a worker that is gone.
         after_outage = attempt.counted_number > policy.max_attempts
         overlapped = (

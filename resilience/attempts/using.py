@@ -365,9 +365,7 @@ class DurableUse(Using):
 
 def _deferred(attempt: Attempt, resource: Resource, delay: float) -> Deferred:
     if attempt.slot:
-        if attempt.caller.max_attempts < inf:  # its workflow counts each wait as an attempt
-            number = attempt.number
-            delay = max(delay, attempt.policy.delay(number), attempt.caller.interval(number))
+        delay = resource.breaker.spread(delay, attempt)
         with resource.mutex:
             resource.line.note_deferral(attempt.since, delay)
     return Deferred("Waiting", f"waiting for {resource.waiting_for}", delay, resource.room)

@@ -149,6 +149,9 @@ async def _postgres(needs_locks: bool) -> AsyncIterator[Finding]:
             "set [postgres] url",
         )
         return
+    if replaced := settings.current().replaced_by_local_database():
+        detail = f"`worker --local` is running, and its database replaces the one in {replaced}"
+        yield Finding("warning", "settings", detail, "to keep yours, use --local-temporal instead")
     with closing(await Server().connect(is_async=True)) as session:
         version = session.pgconn.server_version // 10_000
         if version < OLDEST_POSTGRES:

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -43,6 +43,7 @@ def drill(
 
     from resilience import settings
     from resilience.drill import Drill, Timeline
+    from resilience.settings.tables import RetryTable
     from resilience.telemetry.logging_setup import set_up_logging
 
     if not local:
@@ -50,6 +51,8 @@ def drill(
             "a drill crashes its servers, so it never uses the configured ones; "
             "add --local, and it starts its own"
         )
+    # `[retry]` may name the user's code, which only the worker, behind its fence, may import.
+    settings.configure(retry=cast(Any, RetryTable()))
     settings.current().check_all()
     set_up_logging("warning")
     lines = {line.number: line.json for line in read_inputs(inputs)}

@@ -18,6 +18,10 @@ def worker(
     local: Annotated[
         bool, typer.Option("--local", help="Also run Temporal and PostgreSQL, in .resilience/.")
     ] = False,
+    local_temporal: Annotated[
+        bool,
+        typer.Option("--local-temporal", help="Also run Temporal, and keep your own PostgreSQL."),
+    ] = False,
     processes: Annotated[
         int,
         typer.Option(min=1, max=256, help="How many workers to run, such as one for each core."),
@@ -43,8 +47,8 @@ def worker(
     set_up_logging(settings.current().worker.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the worker takes it over
     with ExitStack() as cleanup:
-        if local:
-            _start_local_stack(cleanup)
+        if local or local_temporal:
+            _start_local_stack(cleanup, with_postgres=local)
         if reload or processes > 1:
             from resilience.worker.supervising import Children
 
@@ -57,22 +61,19 @@ def worker(
         asyncio.run(_work(found, found.queues(queues or ()), cleanup))
 
 
-def _start_local_stack(cleanup: ExitStack) -> None:
+def _start_local_stack(cleanup: ExitStack, *, with_postgres: bool) -> None:
     from resilience import settings
     from resilience._internal.credentials import hide_secrets
     from resilience.devserver.stack import LocalStack
     from resilience.settings.sources import LOCAL_FOLDER
 
-    stack = cleanup.enter_context(LocalStack(LOCAL_FOLDER))
+    stack = cleanup.enter_context(LocalStack(LOCAL_FOLDER, with_postgres=with_postgres))
     settings.use_local_stack(stack.settings)
-    os.environ["RESILIENCE_POSTGRES__URL"] = stack.postgres.url
     os.environ["RESILIENCE_TEMPORAL__ADDRESS"] = stack.temporal.address
-    print(
-        f"Temporal    {stack.temporal.address}\n"
-        f"Web UI      {stack.temporal.ui_url}\n"
-        f"PostgreSQL  {hide_secrets(stack.postgres.url)} (in full: {LOCAL_FOLDER}/stack.json)",
-        flush=True,
-    )
+    print(f"Temporal    {stack.temporal.address}\nWeb UI      {stack.temporal.ui_url}", flush=True)
+    if with_postgres:
+        url = os.environ["RESILIENCE_POSTGRES__URL"] = stack.postgres.url
+        print(f"PostgreSQL  {hide_secrets(url)} (in full: {LOCAL_FOLDER}/stack.json)", flush=True)
 
 
 async def _work(found: "Found", queues: list[str], cleanup: ExitStack) -> None:

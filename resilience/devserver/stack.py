@@ -22,24 +22,24 @@ class LocalStack:
     """A real PostgreSQL and a real Temporal on loopback, for the length of a `with` block.
 
     Data and ports are kept in `folder` from one run to the next; without one, nothing is kept.
-    Its attributes `postgres` and `temporal` are the servers, which can `start`, `stop` and `crash`.
+    The servers are `postgres`, which has a `url`, and `temporal`, which has an `address`. Each can
+    `start`, `stop`, `crash` and `restart`. With `with_postgres=False`, only Temporal is started.
     """
 
     folder: Path
     postgres: PostgresServer
     temporal: TemporalServer
 
-    def __init__(self, folder: Path | str | None = None) -> None:
+    def __init__(self, folder: Path | str | None = None, *, with_postgres: bool = True) -> None:
+        self._with_postgres = with_postgres
         self._kept_folder = None if folder is None else Path(folder).resolve()
         self._running: ExitStack | None = None
 
     @property
     def settings(self) -> dict[str, dict[str, str]]:
         """The settings tables that point at this stack: `configure(**stack.settings)`."""
-        return {
-            "postgres": {"url": self.postgres.url},
-            "temporal": {"address": self.temporal.address},
-        }
+        postgres = {"postgres": {"url": self.postgres.url}} if self._with_postgres else {}
+        return postgres | {"temporal": {"address": self.temporal.address}}
 
     def start(self) -> None:
         """Return once both servers serve, or raise SetupError and leave neither running."""
@@ -57,7 +57,8 @@ class LocalStack:
                 cleanup.callback(self.postgres.erase)
                 cleanup.callback(self.temporal.crash)
             with ThreadPoolExecutor() as pool:
-                starts = [pool.submit(self.postgres.start), pool.submit(self.temporal.start)]
+                starts = [pool.submit(self.postgres.start)] if self._with_postgres else []
+                starts.append(pool.submit(self.temporal.start))
             for start in starts:
                 start.result()
             announcement.write(json.dumps(self.settings).encode())

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
+from datetime import UTC, datetime
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Self
@@ -20,6 +21,7 @@ from resilience.drill.report import Timeline
 from resilience.drill.worker_process import WorkerProcess
 from resilience.errors import SetupError
 from resilience.jobs.client.jobs import Jobs
+from resilience.jobs.messages import ROWS
 from resilience.jobs.outbox.table import JobTable
 
 
@@ -65,6 +67,16 @@ class Harness:
     async def start_workers(self) -> None:
         """Start those that are not running."""
         await asyncio.gather(*(worker.start() for worker in self.workers))
+
+    async def count_unfinished(self) -> int:
+        """How many jobs are due and have not ended. One that has a row and a workflow counts twice."""
+        query = "SELECT id FROM resilience.jobs WHERE finished_at IS NULL AND due_at <= now()"
+        with psycopg.connect(self.url) as connection:
+            ids = [id for (id,) in connection.execute(query)]
+        rows = sum([not (await self.jobs.status(id)).state.is_final for id in ids])
+        due = f"ExecutionTime <= '{datetime.now(UTC).isoformat()}'"
+        running = f"ExecutionStatus = 'Running' AND WorkflowType != '{ROWS}' AND {due}"
+        return rows + (await (await self.jobs.temporal_client()).count_workflows(running)).count
 
     async def _prepare_database(self) -> None:
         with closing(JobTable("default")) as table:

@@ -16,6 +16,8 @@ from resilience.jobs.request import Submission
 from resilience.jobs.target import NO_INPUT, RawJson, Target
 
 AT_ONCE = 50
+VISIBILITY_LAG = 1.0
+"""How long a workflow may take to show in Temporal's lists."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Drill:
                         struck.append(fault.name)
                         running.last_progress = monotonic()
                 await running.wait_for_wave()
+                await running.wait_for_children()
             finally:
                 await running.abandon()
             for worker in harness.workers:
@@ -117,6 +120,16 @@ class _RunningJobs:
         for task in self._tasks:
             if task.done():
                 task.result()
+
+    async def wait_for_children(self) -> None:
+        """The checks must see the work of the jobs that ours have started, unless that is for later."""
+        before, quiet_since = 0, monotonic()
+        while not self.is_stuck and monotonic() - quiet_since < VISIBILITY_LAG:
+            if unfinished := await self._harness.count_unfinished():
+                quiet_since = monotonic()
+            if unfinished != before:
+                before, self.last_progress = unfinished, monotonic()
+            await asyncio.sleep(0.1)
 
     async def abandon(self) -> None:
         for task in self._tasks:

@@ -9,10 +9,11 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from resilience import settings
-from resilience.errors import JobError, UnreadablePayload
+from resilience.errors import JobError, SetupError, UnreadablePayload
 from resilience.jobs import history, messages
 from resilience.jobs.outcomes import BY_FORCE, NEVER_BEGAN
 from resilience.jobs.request import Submission, on_another_queue
+from resilience.postgres.adapters import in_django_test
 from resilience.retry.decorator import ours
 from resilience.telemetry import tracing
 from resilience.temporal.connection import (
@@ -26,6 +27,15 @@ from resilience.temporal.starting import may_start_eagerly, rehearse, with_heade
 T = TypeVar("T")
 
 Operation = Literal["run", "resume", "enqueue", "cancel", "retry", "status"]
+
+
+def refuse_in_django_test() -> None:
+    """Nobody has asked for a `--local` server: a program finds it by running in its folder."""
+    if in_django_test() and settings.current().temporal_is_local:
+        raise SetupError(
+            "this test would start a real job on the worker that is running in this folder, which "
+            "does not use the test's database; run the test in `with fake_jobs():`"
+        )
 
 
 class Starter:
@@ -57,6 +67,7 @@ class Starter:
         return self._client
 
     async def start(self, job: Submission, *, eagerly: bool = True) -> None:
+        refuse_in_django_test()
         client, options = await self.temporal(), self._start_options(job)
         eager = (
             eagerly and not job.options.delay and may_start_eagerly(client, options["task_queue"])

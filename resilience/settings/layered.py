@@ -102,6 +102,11 @@ class Settings:
         local = [layer.tables["temporal"] for layer in self._layers if layer.origin == LOCAL_STACK]
         return any(table.get("address") == self.temporal.address for table in local)
 
+    def replaced_by_local_database(self) -> str | None:
+        """The source of a `[postgres] url` that the one of `--local` has overruled."""
+        origins = [layer.origin for layer in self._layers if layer.holds(("postgres", "url"))]
+        return origins[-2] if origins[1:] and origins[-1] == LOCAL_STACK else None
+
     def origin(self, *path: str) -> Layer | None:
         """The strongest layer that sets this key."""
         return next((layer for layer in reversed(self._layers) if layer.holds(path)), None)

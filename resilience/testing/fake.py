@@ -81,7 +81,7 @@ class FakeJobs:
 
 @contextmanager
 def fake_jobs(*, db: Any = None, shared: Any = None) -> Iterator[FakeJobs]:
-    """In this block, every `Jobs` and `SyncJobs` keeps its jobs in memory, and needs no server.
+    """In this block, every `Jobs`, `SyncJobs` and router keeps its jobs in memory, with no server.
 
     A job that takes `db` gets the one given here, or else a transaction on `[postgres] url`.
     `shared` is for `context.shared`.
@@ -212,6 +212,14 @@ class _FakeService(Service):
         newest_first = sorted(statuses, key=lambda status: status.created_at)[::-1]
         for status in [*filter(wanted.accepts, newest_first)][:limit]:
             yield await self.with_successor(status)
+
+    async def page(
+        self, wanted: Filter, limit: int, before: tuple[datetime, str] | None
+    ) -> list[JobStatus]:
+        found = {(each.created_at, each.id): each async for each in self.listed(wanted, None)}
+        return [found[at] for at in sorted(found, reverse=True) if not before or at < before][
+            :limit
+        ]
 
     async def start_map(
         self, new: NewMap, items: AsyncIterable[Item], parent: Identity | None

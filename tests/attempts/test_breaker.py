@@ -4,7 +4,7 @@ import pytest
 
 from resilience import Policy, Transient
 from resilience.attempts.admission import Admission
-from resilience.attempts.attempt import Attempt, Failed, Retry
+from resilience.attempts.attempt import Attempt, CallerPolicy, Failed, Retry
 from resilience.attempts.breaker import CircuitBreaker, OutageWait, attempt_by_the_clock
 from resilience.attempts.identity import Identity
 
@@ -88,6 +88,18 @@ async def test_work_that_is_back_long_after_an_outage_still_has_its_retries(brea
         attempt.identity = Identity(lambda: "charge-7")
         outcomes.append(type(await stage(attempt, fail)))
     assert outcomes == [Retry, Retry, Failed]
+
+
+@pytest.mark.parametrize(("attempts", "lasts"), [(3, 12), (5, 59), (50, 59)])
+def test_few_attempts_are_spread_over_a_long_outage(breaker, clock, attempts, lasts):
+    breaker.record_failure()
+    began, policy = clock.now, Policy(initial_delay=0, jitter=0)
+    for number in range(1, attempts):
+        age, attempt = clock.now - began, Attempt("charge", policy, number)
+        attempt.caller = CallerPolicy(attempts)
+        clock.now += (delay := breaker.spread(1, attempt))
+        assert delay <= 3 * max(age, 1)
+    assert clock.now - began >= lasts
 
 
 def test_a_breaker_with_a_threshold_opens_only_on_failures_in_a_row(clock):

@@ -2,6 +2,8 @@ import json
 
 from psycopg.conninfo import make_conninfo
 
+from resilience.testing import LocalStack
+
 
 def findings(project):
     result = project.run("check", "--json")
@@ -29,3 +31,9 @@ def test_each_fault_comes_with_its_mend(served, url, sql, queue):
     assert "namespace" in found["temporal"]["mend"]
     assert "resilience migrate" in found["schema"]["mend"]
     assert "hunter2" not in str(found)
+
+
+def test_it_says_when_the_local_database_has_replaced_ours(project):
+    project.write(".env", "RESILIENCE_POSTGRES__URL=postgresql://app@db.invalid/app")
+    with LocalStack(project.folder / ".resilience"):
+        assert "replaces the one in .env" in findings(project)[1]["settings"]["detail"]

@@ -162,6 +162,8 @@ async def use(jobs: Jobs, sync: SyncJobs, order: Order) -> None:
     assert_type(await (await jobs.enqueue(double, 1, connection=None)).result(), str)
     assert_type(await jobs.map(charge, [order], parallelism=2), MapHandle[int])
     assert_type(await jobs.run(tidy), JobHandle[bool])
+    assert_type(jobs.handle("id", charge), JobHandle[int])
+    assert_type(jobs.map_handle("id", double), MapHandle[str])
     assert_type(await jobs.run(both), JobHandle[float])
     assert_type(await jobs.run(several, {"a": 1}), JobHandle[bytes])
     assert_type(await jobs.run(late, 1), JobHandle[int])

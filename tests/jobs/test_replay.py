@@ -131,10 +131,10 @@ async def batch(jobs):
     return await first_of_type(jobs, "resilience.rows")
 
 
-async def scheduled(jobs, target, workflow_type, input):
-    await jobs.schedule("made", target, input, at="3:00")
+async def scheduled(jobs):
+    await jobs.schedule("made", ordinary, 0, at="3:00")
     await (await jobs.temporal_client()).get_schedule_handle(f"{jobs.task_queue}/made").trigger()
-    return await first_of_type(jobs, workflow_type)
+    return await first_of_type(jobs, "ordinary")
 
 
 SCENARIOS = {
@@ -161,10 +161,7 @@ SCENARIOS = {
     "parent-cancelled": lambda jobs: cancelled_while_running(
         jobs, orders.Steps, orders.Order(orders.HANGS)
     ),
-    "scheduled": lambda jobs: scheduled(jobs, ordinary, "ordinary", 0),
-    "scheduled-workflow": lambda jobs: scheduled(
-        jobs, orders.Steps, "resilience.schedule", orders.Order(5)
-    ),
+    "scheduled": scheduled,
 }
 
 
@@ -174,6 +171,24 @@ async def test_a_fresh_history_replays(jobs, working, client, shape):
         handle = await SCENARIOS[shape](jobs)
         with suppress(JobFailed):
             await handle.result(60)
+    await keep_history(shape, client, handle.id)
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "workflow_type", "input"),
+    [
+        ("declared-schedule", "ordinary", "ordinary", 0),
+        ("scheduled-workflow", "Steps", "resilience.schedule", {"cents": 5}),
+    ],
+)
+async def test_a_declared_schedules_history_replays(
+    jobs, working, client, shape, name, workflow_type, input
+):
+    configure(schedules={"often": {"run": name, "every": 1, "input": input}})
+    async with working(*JOBS, workflows=WORKFLOWS):
+        handle = await first_of_type(jobs, workflow_type)
+        await handle.result(60)
+    await client.get_schedule_handle(f"{jobs.task_queue}/often").delete()
     await keep_history(shape, client, handle.id)
 
 

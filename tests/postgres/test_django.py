@@ -215,3 +215,48 @@ def test_the_test_database_has_our_schema_and_each_test_finds_it_empty(served):
     del served.environment["RESILIENCE_POSTGRES__URL"]
     result = served.run("-m", "pytest", "--ds=mysite.settings", command=[sys.executable])
     assert "2 passed" in result.stdout, result.stdout
+
+
+def test_a_test_starts_no_job_on_the_local_worker_which_keeps_our_database(served, sql):
+    served.copy_application("django")
+    del served.environment["RESILIENCE_TEMPORAL__ADDRESS"]
+    served.environment["DJANGO_SETTINGS_MODULE"] = "mysite.settings"
+    served.write(
+        "activities.py",
+        """
+        from resilience import job
+
+        @job(atomic=True)
+        def charge(n: int): ...
+        """,
+    )
+    served.write(
+        "test_shop.py",
+        """
+        import pytest
+        from activities import charge
+        from resilience import SetupError, SyncJobs
+
+        @pytest.mark.parametrize("call, input", [("run", 1), ("enqueue", 1), ("map", [1])])
+        def test_it(call, input):
+            with pytest.raises(SetupError, match="fake_jobs"):
+                getattr(SyncJobs.connect(), call)(charge, input)
+        """,
+    )
+    served.worker("--local-temporal")
+    assert served.run("run", "charge", "7", "--wait").returncode == 0
+    assert sql("SELECT count(*) FROM resilience.receipts") == [(1,)]
+    result = served.run("-m", "pytest", command=[sys.executable])
+    assert "3 passed" in result.stdout, result.stdout
+
+
+def test_enqueue_on_another_kind_of_database_says_so(served):
+    result = served.python("""
+        from django.conf import settings
+        from django.db import connection
+        from resilience import SyncJobs
+
+        settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3"}})
+        SyncJobs.connect().enqueue("charge", connection=connection)
+    """)
+    assert "enqueue needs PostgreSQL" in result.stderr

@@ -25,7 +25,7 @@ from resilience.jobs.outbox.table import (
     status_of,
 )
 from resilience.jobs.request import Submission, on_another_queue
-from resilience.jobs.starter import Starter
+from resilience.jobs.starter import Starter, refuse_in_django_test
 from resilience.jobs.status import JobState, JobStatus
 from resilience.jobs.target import Target
 from resilience.policy.faults import is_transient
@@ -74,7 +74,9 @@ class Backend(Starter):
                 return await self.table.write(query, **parameters)
             return await self.table.execute_on(connection, query, **parameters)
 
-        if connection is not None:
+        if connection is None:
+            refuse_in_django_test()
+        else:
             await self.table.prepare(connection)
         columns = {
             "name": job.target.name,

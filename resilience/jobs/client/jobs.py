@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, overload
 
 from temporalio.client import Client
 
+from resilience import settings
 from resilience._internal.codec import PLAIN
 from resilience._internal.codec.records import special_types
 from resilience._internal.durations import DurationLike, seconds
@@ -94,29 +95,41 @@ class JobHandle(Generic[T]):
 class Jobs:
     """The client for jobs, which `Jobs.connect()` makes. Its calls are retried under the policy."""
 
-    def __init__(self, service: Service) -> None:
-        self.task_queue = service.task_queue
-        """The task queue of jobs that name none."""
-        self._service = service
+    def __init__(self, client: Client | None = None, task_queue: str | None = None) -> None:
+        settings.current().check(["postgres", "temporal"])
+        self._client, self._task_queue = client, task_queue
+        self._service: Service | None = None
 
     @classmethod
     def connect(cls, client: Client | None = None, *, task_queue: str | None = None) -> Self:
-        """Make a client, which opens its connections when it first needs them. `client` is a Temporal
-        client of your own to use. If it is a worker's, jobs start sooner.
+        """Make a client. It takes its servers from the settings when it is first used, so it can be
+        made at import time.
+
+        `client` is a Temporal client of your own to use. If it is a worker's, jobs start sooner.
         """
-        return cls(Service(client, task_queue))
+        return cls(client, task_queue)
+
+    @property
+    def task_queue(self) -> str:
+        """The task queue of jobs that name none."""
+        return self._task_queue or self._backend.task_queue
 
     @property
     def _backend(self) -> Service:
-        return Service.stand_in or self._service
+        if Service.stand_in:
+            return Service.stand_in
+        self._service = self._service or Service(self._client, self._task_queue)
+        return self._service
 
     async def temporal_client(self) -> Client:
         """Return the Temporal client that the calls go through, for what only its own API does."""
         return await self._backend.temporal()
 
     async def close(self) -> None:
-        """Close the connections to the jobs table."""
-        self._service.close()
+        """Close the connections to PostgreSQL. If it is used again, it reads the settings again."""
+        service, self._service = self._service, None
+        if service:
+            service.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -356,10 +369,22 @@ class Jobs:
         )
         return self._backend.listed(wanted, limit)
 
+    @overload
+    def handle(self, id: str, job: Untyped | None = None) -> JobHandle[Any]: ...
+    @overload
+    def handle(self, id: str, job: Callable[..., Async[T]]) -> JobHandle[T]: ...
+    @overload
+    def handle(self, id: str, job: Callable[..., T]) -> JobHandle[T]: ...
     def handle(self, id: str, job: Any = None) -> JobHandle[Any]:
         """Return the handle of a job that was started earlier. With `job`, its result is typed."""
         return JobHandle(self, checked_id(id), None if job is None else Target.of(job))
 
+    @overload
+    def map_handle(self, id: str, job: Untyped | None = None) -> MapHandle[Any]: ...
+    @overload
+    def map_handle(self, id: str, job: Callable[..., Async[T]]) -> MapHandle[T]: ...
+    @overload
+    def map_handle(self, id: str, job: Callable[..., T]) -> MapHandle[T]: ...
     def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
         """Return the handle of a map that was started earlier. With `job`, its results are typed."""
         return MapHandle(self, checked_id(id), None if job is None else Target.of(job))

@@ -1,6 +1,7 @@
 """All that `Jobs` asks of the servers. `fake_jobs` puts a subclass in its place."""
 
 from collections.abc import AsyncIterable, AsyncIterator
+from datetime import datetime
 from functools import cached_property
 from typing import ClassVar
 
@@ -10,14 +11,14 @@ from resilience.attempts.identity import Identity
 from resilience.errors import JobNotFound
 from resilience.jobs import history, messages
 from resilience.jobs.client.backend import Backend, successor_of
-from resilience.jobs.client.listing import Filter, listed
+from resilience.jobs.client.listing import Filter, listed, page
 from resilience.jobs.client.results import Outcomes
 from resilience.jobs.map import shards, uploading
 from resilience.jobs.map.protocol import Item, Manifest, Report
 from resilience.jobs.map.uploading import NewMap
 from resilience.jobs.scheduling import sync
 from resilience.jobs.scheduling.declaration import Declared
-from resilience.jobs.starter import Starter, with_retries
+from resilience.jobs.starter import Starter, refuse_in_django_test, with_retries
 from resilience.jobs.status import JobStatus, MapProgress
 from resilience.jobs.target import Target
 from resilience.temporal.starting import with_headers
@@ -42,6 +43,12 @@ class Service(Backend):
 
     def listed(self, wanted: Filter, limit: int | None) -> AsyncIterator[JobStatus]:
         return listed(self, wanted, limit)
+
+    async def page(
+        self, wanted: Filter, limit: int, before: tuple[datetime, str] | None
+    ) -> list[JobStatus]:
+        """The newest enqueued jobs that come after the creation time and id `before`."""
+        return await page(self, wanted, limit, before)
 
     async def start_map(
         self, new: NewMap, items: AsyncIterable[Item], parent: Identity | None
@@ -76,6 +83,7 @@ class Service(Backend):
         await shards.stop(client, manifest.prefix, range(manifest.shards), gently=False)
 
     async def schedule(self, schedule: Declared) -> None:
+        refuse_in_django_test()
         await sync.sync(await self.temporal(), [schedule])
 
     async def unschedule(self, name: str) -> bool:

@@ -179,6 +179,12 @@ class SyncJobs:
         handle = self._call(lambda jobs: jobs.map(job, source, **options), source.serve)
         return SyncMapHandle(self, handle)
 
+    @overload
+    def map_handle(self, id: str, job: Untyped | None = None) -> "SyncMapHandle[Any]": ...
+    @overload
+    def map_handle(self, id: str, job: Callable[..., Async[T]]) -> "SyncMapHandle[T]": ...
+    @overload
+    def map_handle(self, id: str, job: Callable[..., T]) -> "SyncMapHandle[T]": ...
     def map_handle(self, id: str, job: Any = None) -> "SyncMapHandle[Any]":
         return SyncMapHandle(self, self._started().map_handle(id, job))
 
@@ -216,6 +222,12 @@ class SyncJobs:
             jobs.list(name=name, state=state, since=since, until=until, limit=limit)
         )
 
+    @overload
+    def handle(self, id: str, job: Untyped | None = None) -> "SyncJobHandle[Any]": ...
+    @overload
+    def handle(self, id: str, job: Callable[..., Async[T]]) -> "SyncJobHandle[T]": ...
+    @overload
+    def handle(self, id: str, job: Callable[..., T]) -> "SyncJobHandle[T]": ...
     def handle(self, id: str, job: Any = None) -> "SyncJobHandle[Any]":
         return SyncJobHandle(self, self._started().handle(id, job))
 
@@ -251,6 +263,7 @@ class SyncJobs:
         with self._mutex:
             if self._pid != os.getpid():
                 self._jobs = Jobs.connect(task_queue=self._task_queue)
+                _ = self._jobs._backend  # or two threads might each make one
                 self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
                 threading.Thread(target=_serve, args=(self._loop, self._stop), daemon=True).start()
                 self._pid = os.getpid()

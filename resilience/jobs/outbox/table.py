@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from pydantic_core import to_json
 
+from resilience import settings
 from resilience._internal.codec import codec_for
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
@@ -119,9 +120,11 @@ class JobTable:
                     await self._store.migrate(ours)
                     self._database = await ours.fetch_alone(DATABASE)
             if row["name"] != self._database:
+                source = getattr(settings.current().origin("postgres", "url"), "origin", "settings")
                 raise SetupError(
                     f"this connection's database, {row['name'].rpartition(' ')[0]}, is not the one "
-                    "on the server that [postgres] url names, so no worker would find the job there"
+                    f"on the server that [postgres] url names (from {source}), so no worker would "
+                    "find the job there"
                 )
         self._checked.add(session)
 

@@ -102,6 +102,11 @@ def checked_isolation(isolation: object, *, has_transaction: bool) -> Any:
     return level
 
 
+def in_django_test() -> bool:
+    """Whether Django's test runner or pytest-django has set this process up."""
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
+
+
 def uses_django() -> bool:
     """Whether the application has loaded Django's database layer, and its settings."""
     return "django.db" in sys.modules and bool(sys.modules["django.conf"].settings.configured)

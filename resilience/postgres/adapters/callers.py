@@ -10,6 +10,7 @@ from psycopg import AsyncConnection, AsyncCursor, Connection, Cursor
 from psycopg.rows import dict_row
 
 from resilience._internal.sync_bridge import maybe_await
+from resilience.errors import SetupError
 
 Row = dict[str, Any]
 _PARAMETER = re.compile(r"%\((\w+)\)s")
@@ -63,6 +64,8 @@ class _Django(_DBAPI):
     """Django's `connection`, or one of its `connections`."""
 
     async def session(self) -> object:
+        if (vendor := self.connection.vendor) != "postgresql":
+            raise SetupError(f"enqueue needs PostgreSQL, and this Django connection is to {vendor}")
         self.connection.ensure_connection()
         return self.connection.connection
 
@@ -123,7 +126,7 @@ _BY_CLASS: dict[str, tuple[type[Caller], bool]] = {
 def caller_for(connection: object) -> Caller:
     if isinstance(connection, Connection | AsyncConnection):
         return _Psycopg(connection, is_async=isinstance(connection, AsyncConnection))
-    for base in type(connection).__mro__:
+    for base in connection.__class__.__mro__:  # which a mock with a spec has too
         if found := _BY_CLASS.get(f"{base.__module__.partition('.')[0]}.{base.__name__}"):
             return found[0](connection, is_async=found[1])
     raise TypeError(

@@ -1,7 +1,6 @@
 """Django's own connections: looked after as in a request, and lent to `atomic` work."""
 
 import os
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
@@ -22,6 +21,7 @@ from resilience._internal.sync_bridge import FairSemaphore, run_blocking
 from resilience.attempts.identity import on_waiting_for_a_job
 from resilience.errors import Permanent
 from resilience.postgres import schema
+from resilience.postgres.adapters import in_django_test
 from resilience.postgres.adapters.drivers import DriverLink, link_to
 from resilience.postgres.connecting import says_full
 from resilience.postgres.link import Borrowed
@@ -260,8 +260,7 @@ def call_atomically(
 
 async def prepare_test_database(wrapper: Any, *, emptied: bool = False) -> bool:
     """Under Django's test runner or pytest-django, no worker and no `[postgres] url` knows of it."""
-    # This is how Django's own code tells that a test runner has set it up.
-    if not hasattr(sys.modules.get("django.core.mail"), "outbox") or wrapper.vendor != "postgresql":
+    if not in_django_test() or wrapper.vendor != "postgresql":
         return False
     own = wrapper.copy()  # the test's transaction would take the schema with it
     try:
