@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-production lint docs reference chaos bench
+.PHONY: demo test test-production compiled lint docs reference chaos bench
 
 demo: .venv/ready
 	$(BIN)/python -m demo
 
-test: .venv/ready
-	$(BIN)/pytest -q -n 3
+# Tests spend much of their time waiting, so more run at once than there are cores.
+test: compiled
+	$(BIN)/pytest -q -n 5 --maxschedchunk 1
 
 # Also needs PgBouncer on PATH.
-test-production: .venv/ready
+test-production: compiled
 	$(BIN)/pytest -q -n 3 tests/production
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the package.
+compiled: .venv/ready
+	$(BIN)/python -m compileall -q resilience
 
 lint: .venv/ready
 	$(BIN)/ruff check .

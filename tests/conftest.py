@@ -27,6 +27,10 @@ hypothesis_settings.register_profile("fuzz", max_examples=5000, deadline=1000, d
 hypothesis_settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def execute(url, query, params=None):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(query, params)

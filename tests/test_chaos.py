@@ -12,12 +12,14 @@ def chaos(project, options):
 
 
 @pytest.mark.timeout(420)
+@pytest.mark.slow
 def test_every_invariant_holds_under_each_fault(project):
     result = chaos(project, f"--jobs 100 --faults {len(FAULTS)}")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.timeout(420)
+@pytest.mark.slow
 def test_the_run_fails_without_receipts_keys_and_limits(project):
     faults = "--faults 2 --only drop_commit_replies lose_provider_replies"
     result = chaos(project, f"--unprotected --jobs 40 {faults}")

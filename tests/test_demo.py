@@ -1,9 +1,12 @@
 import sys
 
+import pytest
+
 from demo.__main__ import audit, open_accounts
 from tests.project import ROOT
 
 
+@pytest.mark.slow
 def test_the_demo_passes(project):
     project.folder = ROOT
     result = project.run("-m", "demo", command=[sys.executable], timeout=170)

@@ -32,6 +32,7 @@ if inspect.iscoroutine(running):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_the_examples_run(served, page):
     if (ROOT / "tests/applications" / page.stem).exists():
         served.copy_application(page.stem)

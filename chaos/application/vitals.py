@@ -10,8 +10,8 @@ from pathlib import Path
 import structlog
 
 POOLS = ("job_", "asyncio_", "ThreadPoolExecutor-", "temporal_workflow_", "Dummy-")
-"""A pool keeps as many threads as its busiest moment needed. Python lists one of the SDK's Rust threads,
-as a dummy, from the first time that it logs.
+"""A pool keeps as many threads as its busiest moment needed. Python lists each of the SDK's Rust
+threads, as a dummy, from the first time that it logs.
 """
 
 

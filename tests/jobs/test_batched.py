@@ -205,6 +205,7 @@ async def test_a_shutdown_gives_rows_back_and_a_new_batch_takes_over(
     assert kinds.keys() == {ROWS} and kinds[ROWS] > 2
 
 
+@pytest.mark.slow
 async def test_a_killed_workers_jobs_go_on_and_commit_once(served, jobs, rows, workflows):
     served.write(
         "activities.py",

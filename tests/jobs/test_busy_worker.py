@@ -141,6 +141,7 @@ async def test_a_childs_sigterm_ends_the_child_and_not_the_worker(worker, jobs):
     assert not worker.events("worker.stopping")
 
 
+@pytest.mark.slow
 async def test_an_outage_of_temporal_loses_no_attempt(project, jobs):
     """One job ends in the outage, two after it, and so do a map's items."""
     with LocalStack() as own:

@@ -31,6 +31,7 @@ async def test_a_killed_workers_job_continues_elsewhere(served, jobs, client, ro
     await keep_history("worker-lost", client, handle.id)
 
 
+@pytest.mark.slow
 async def test_a_job_that_kills_every_worker_is_given_up(served, jobs, client):
     served.write("activities.py", JOBS)
     handle = await jobs.run("poison")

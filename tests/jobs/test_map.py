@@ -168,6 +168,7 @@ POISONED = """
 """
 
 
+@pytest.mark.slow
 async def test_an_item_that_kills_its_worker_fails_alone(served, jobs, client, rows, queue):
     served.write("activities.py", POISONED)
     served.write("items.jsonl", "0\n1\n\n2\n3\n4\n")

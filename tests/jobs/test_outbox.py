@@ -89,6 +89,7 @@ async def forget(client, id):
     await eventually(is_gone, 120)
 
 
+@pytest.mark.slow
 async def test_the_archive_outlives_temporal_and_is_pruned(jobs, working, client, rows, states):
     async with working(record):
         good, bad = await jobs.enqueue(record, 1), await jobs.enqueue(record, -1)

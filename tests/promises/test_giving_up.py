@@ -92,6 +92,7 @@ async def test_a_cancellation_is_no_failure(host, heard):
     assert heard == []
 
 
+@pytest.mark.slow
 async def test_it_hears_of_a_job_that_killed_its_worker(served, client):
     served.write(
         "activities.py",
