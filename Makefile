@@ -8,7 +8,7 @@ demo: .venv/ready
 
 # Tests spend much of their time waiting, so more run at once than there are cores.
 test: compiled
-	$(BIN)/pytest -q -n 5 --maxschedchunk 1
+	$(BIN)/pytest -q -n 7 --maxschedchunk 1
 
 # Also needs PgBouncer on PATH.
 test-production: compiled

@@ -40,6 +40,9 @@ def execute(url, query, params=None):
 @pytest.fixture(scope="session")
 def stack():
     with LocalStack() as stack:
+        # Tests crash the server and never the machine, so nothing needs to reach the disk.
+        execute(stack.postgres.url, "ALTER SYSTEM SET fsync = off")
+        execute(stack.postgres.url, "SELECT pg_reload_conf()")
         yield stack
 
 
@@ -48,7 +51,7 @@ def url(stack):
     """The URL of a new, empty database. A test may leave PostgreSQL stopped."""
     name = f"test_{uuid4().hex}"
     stack.postgres.start()
-    execute(stack.postgres.url, f"CREATE DATABASE {name}")
+    execute(stack.postgres.url, f"CREATE DATABASE {name} STRATEGY file_copy")
     yield urlsplit(stack.postgres.url)._replace(path=f"/{name}").geturl()
     stack.postgres.start()
     execute(stack.postgres.url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")

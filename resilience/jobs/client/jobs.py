@@ -30,6 +30,7 @@ from resilience.jobs.starter import with_retries
 from resilience.jobs.status import JobState, JobStatus
 from resilience.jobs.target import NO_INPUT, Target
 from resilience.postgres.adapters.callers import caller_for
+from resilience.temporal.connection import client_plugins
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -97,6 +98,8 @@ class Jobs:
 
     def __init__(self, client: Client | None = None, task_queue: str | None = None) -> None:
         settings.current().check(["postgres", "temporal"])
+        if client is None:
+            client_plugins()  # so that a wrong name stops the program here
         self._client, self._task_queue = client, task_queue
         self._service: Service | None = None
 
