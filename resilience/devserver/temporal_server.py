@@ -15,6 +15,8 @@ from resilience.devserver.programs import temporal_program
 _DYNAMIC_CONFIG = (
     "history.transferProcessorMaxPollRPS=2000",  # or each hop through the server takes 50 ms
     'history.timerProcessorMaxTimeShift="10ms"',  # or no timer is shorter than a second
+    # With that shift it reads timers so often that it takes itself for stuck, and puts some off.
+    "history.queueReaderStuckCriticalAttempts=1000000",
     "matching.enableFairness=true",
     "matching.enableMigration=true",  # or tasks that were stored without fairness would be stuck
     # Standalone activities, which a server before 1.32 has to be asked for.
