@@ -86,7 +86,7 @@ CASES = {
     "crash:60": CONTENDERS[:2],
     "lost_reply": CONTENDERS,
     "permanent": CONTENDERS,
-    "crowd": [OURS],
+    "crowd": [OURS, "temporal"],
 }
 
 if __name__ == "__main__":

@@ -52,8 +52,7 @@ def paths(jobs, sync, threads, http):
     }
 
 
-async def main(chosen):
-    os.environ["RESILIENCE_RESOURCES__LIMITED__CONCURRENCY"] = "20"
+async def measure(arena, calls, chosen):
     numbers = count()
 
     async def timed(call, note):
@@ -61,23 +60,30 @@ async def main(chosen):
         await call((next(numbers), note))
         return (perf_counter() - started) * 1000
 
+    for name, call in calls.items():
+        if name not in (chosen or [name]):
+            continue
+        figures = []
+        for note, alone, together in (("", 40, 300), (os.urandom(50_000).hex(), 15, 100)):
+            p50 = median([await timed(call, note) for _ in range(alone)])
+            started = perf_counter()
+            await at_most(50, (timed(call, note) for _ in range(together)))
+            figures.append(f"{p50:6.1f} ms {together / (perf_counter() - started):5.0f}/s")
+        print(f"  {name:14} {'   '.join(figures)}", flush=True)
+    assert arena.tally(next(numbers))[:2] == (0, 0), "rows are missing or duplicated"
+
+
+async def main(chosen):
+    os.environ["RESILIENCE_RESOURCES__LIMITED__CONCURRENCY"] = "20"
+    print("\nEach path: p50 in ms and jobs a second, with no input to speak of and with 100 kB")
     async with Arena("our_paths") as arena:
         transport = httpx.ASGITransport(create_app([ours.served, ours.served_batched]))
         http = httpx.AsyncClient(transport=transport, base_url="http://localhost")
         sync = arena.enter_context(SyncJobs.connect(task_queue="bench"))
         threads = arena.enter_context(ThreadPoolExecutor(50))
-        print("\nEach path: p50 in ms and jobs a second, with no input to speak of and with 100 kB")
-        for name, call in paths(arena.client.jobs, sync, threads, http).items():
-            if name not in (chosen or [name]):
-                continue
-            figures = []
-            for note, alone, together in (("", 40, 300), (os.urandom(50_000).hex(), 15, 100)):
-                p50 = median([await timed(call, note) for _ in range(alone)])
-                started = perf_counter()
-                await at_most(50, (timed(call, note) for _ in range(together)))
-                figures.append(f"{p50:6.1f} ms {together / (perf_counter() - started):5.0f}/s")
-            print(f"  {name:14} {'   '.join(figures)}", flush=True)
-        assert arena.tally(next(numbers))[:2] == (0, 0), "rows are missing or duplicated"
+        await measure(arena, paths(arena.client.jobs, sync, threads, http), chosen)
+    async with Arena("our_django") as arena:
+        await measure(arena, {"Django": lambda row: arena.client.run(*row)}, chosen)
 
 
 if __name__ == "__main__":

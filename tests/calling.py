@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 
@@ -60,3 +61,15 @@ class Calling(Worker):
 
     async def call(self, activity, *args, **options):
         return await (await self.start(activity, *args, **options)).result()
+
+
+def refuse(monkeypatch, client, method):
+    """Deny one call of Temporal's API, as a namespace's permissions can. Returns the requests."""
+    requests = []
+
+    async def deny(_, request, **options):
+        requests.append(request)
+        raise RPCError("Request unauthorized.", RPCStatusCode.PERMISSION_DENIED, b"")
+
+    monkeypatch.setattr(type(client.workflow_service), method, deny)
+    return requests

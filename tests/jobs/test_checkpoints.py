@@ -7,6 +7,7 @@ import pytest
 
 from resilience import JobContext, JobFailed, RetryLater, Transient, configure, job
 from resilience.temporal import heartbeats
+from tests.calling import refuse
 from tests.jobs.making import every_kind, job_of
 from tests.waiting import eventually
 
@@ -125,6 +126,23 @@ async def test_it_is_refused_in_a_transaction(jobs, working):
 def test_a_value_that_would_change_or_not_fit_is_refused(value):
     with pytest.raises(ValueError, match="the checkpoint"):
         JobContext().checkpoint(value)
+
+
+async def test_a_long_job_keeps_up_its_heartbeats_if_its_timeout_cant_be_changed(
+    jobs, working, client, monkeypatch
+):
+    monkeypatch.setattr(heartbeats, "LONG_AFTER", 1)
+    requests = refuse(monkeypatch, client, "update_activity_options")
+
+    @job
+    async def long() -> None:
+        await eventually(lambda: requests)
+        await asyncio.sleep(13)  # past the timeout that it began with
+
+    async with working(long):
+        await (handle := await jobs.run(long)).result(60)
+    history = await client.get_workflow_handle(handle.id).fetch_history()
+    assert (len(requests), "TIMED_OUT" in history.to_json()) == (1, False)
 
 
 @pytest.mark.parametrize("ending", ["return", "cancel"])

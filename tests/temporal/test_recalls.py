@@ -9,6 +9,7 @@ from temporalio import activity, workflow
 
 from resilience import idempotency_key, resilient
 from resilience.attempts import admission
+from tests.calling import refuse
 from tests.promises.hosts import on
 from tests.promises.test_resources import Provider, refusal
 from tests.waiting import eventually
@@ -54,6 +55,19 @@ async def test_after_an_outage_of_the_database(host, deferrals, stack, logs):
     await eventually(lambda: deferrals() >= 6)
     await asyncio.to_thread(stack.postgres.start)
     assert await asyncio.gather(*outcomes) == list(range(12))
+
+
+@on(["job"])
+async def test_if_the_server_refuses_a_reset_each_returns_by_itself(host, client, monkeypatch):
+    resets = refuse(monkeypatch, client, "reset_activity")
+    monkeypatch.setattr(admission, "RETURNS_PER_SECOND", 2)
+    provider = Provider(lambda: refusal(503))
+    await host.serve(provider.call, uses="payments", worker=FEW_SLOTS)
+    outcomes = [await host.start(n) for n in range(12)]
+    await eventually(lambda: len(provider.calls) > 5)
+    provider.error = None
+    assert await asyncio.gather(*outcomes) == list(range(12))
+    assert resets
 
 
 def _psycopg(host):
