@@ -63,13 +63,13 @@ class Calling(Worker):
         return await (await self.start(activity, *args, **options)).result()
 
 
-def refuse(monkeypatch, client, method):
+def refuse(monkeypatch, client, method, status=RPCStatusCode.PERMISSION_DENIED):
     """Deny one call of Temporal's API, as a namespace's permissions can. Returns the requests."""
     requests = []
 
     async def deny(_, request, **options):
         requests.append(request)
-        raise RPCError("Request unauthorized.", RPCStatusCode.PERMISSION_DENIED, b"")
+        raise RPCError("Request refused.", status, b"")
 
     monkeypatch.setattr(type(client.workflow_service), method, deny)
     return requests

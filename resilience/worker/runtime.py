@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import (
@@ -12,7 +13,7 @@ from contextlib import (
 )
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 from temporalio.client import Client
 from temporalio.common import VersioningBehavior
@@ -35,6 +36,8 @@ from resilience.jobs.scheduling.sync import keep_armed, sync
 from resilience.jobs.starter import Starter
 from resilience.jobs.workflows.job import workflows_for
 from resilience.jobs.workflows.map import bulk_workflows
+from resilience.policy.faults import is_transient
+from resilience.policy.policy import RetryKeys
 from resilience.retry.decorator import ours
 from resilience.schedules.triggers import Custom
 from resilience.settings.schedule_tables import UnitsTable
@@ -142,9 +145,15 @@ class WorkerRuntime:
             in_background(capacity.release_unused())
             in_background(self.state.recalls.run(client))
             capacity.shared = await cleanup.enter_async_context(lifespan.entered())
-            if self.schedules:
-                changes = await ours(sync, "sync_schedules")(client, self.schedules)
-                log.info("schedules.synced", **Counter[str](changes.values()))
+            try:
+                await self._sync_schedules(client)
+            except Exception as error:
+                if not is_transient(error):
+                    raise
+                # Jobs need not wait for this.
+                in_background(
+                    self._sync_schedules(client, max_retries=sys.maxsize, max_elapsed=None)
+                )
             for schedule in self.schedules:
                 if isinstance(schedule.trigger, Custom) and schedule.table.enabled:
                     in_background(keep_armed(client, schedule))
@@ -153,6 +162,11 @@ class WorkerRuntime:
                 self._rows.table = table
                 in_background(Relay(Starter(client, self._task_queue), table, self._rows).run())
             yield
+
+    async def _sync_schedules(self, client: Client, **keys: Unpack[RetryKeys]) -> None:
+        if self.schedules:
+            changes = await ours(sync, "sync_schedules", **keys)(client, self.schedules)
+            log.info("schedules.synced", **Counter[str](changes.values()))
 
 
 def our_workflows(

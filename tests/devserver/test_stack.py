@@ -69,9 +69,8 @@ def owner_of(folder):
         yield owner
 
 
-def test_postgres_is_durable_utf8_and_only_on_loopback(sql):
+def test_postgres_is_utf8_and_only_on_loopback(sql):
     expected = {
-        "fsync": "on",
         "server_encoding": "UTF8",
         "max_connections": "200",
         "listen_addresses": "127.0.0.1",
@@ -181,6 +180,7 @@ async def test_a_folder_keeps_data_and_ports_between_runs(folder, tmp_path):
     async with LocalStack(folder) as first:
         with psycopg.connect(first.postgres.url) as connection:
             connection.execute("CREATE TABLE kept AS SELECT 7")
+            assert connection.execute("SHOW fsync").fetchall() == [("on",)]
         client = await Client.connect(first.temporal.address)
         await client.start_workflow("waits", id="kept", task_queue="nobody")
     assert not is_claimed(folder)

@@ -3,13 +3,16 @@ import socket
 from datetime import timedelta
 
 import pytest
+from temporalio import workflow
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
+from temporalio.worker import Worker
 
 from resilience.policy.faults import is_transient
+from tests.waiting import eventually
 
 
 async def test_a_refused_connection_is_transient():
@@ -37,6 +40,26 @@ async def test_a_call_that_runs_out_of_time_is_transient(client):
     with pytest.raises(RPCError) as caught:
         await handle.query("anything", rpc_timeout=timedelta(milliseconds=100))
     await handle.terminate()
+    assert is_transient(caught.value)
+
+
+@workflow.defn(sandboxed=False)
+class FailsItsTask:
+    @workflow.run
+    async def run(self) -> None:
+        raise RuntimeError
+
+
+async def test_a_query_of_a_workflow_whose_task_is_being_retried_is_transient(client, queue):
+    async def is_failing():
+        return (await handle.describe()).raw_description.pending_workflow_task.attempt >= 3
+
+    async with Worker(client, task_queue=queue, workflows=[FailsItsTask]):
+        handle = await client.start_workflow(FailsItsTask.run, id=queue, task_queue=queue)
+        await eventually(is_failing, 60)
+        with pytest.raises(RPCError, match="in failed state") as caught:
+            await handle.query("anything")
+        await handle.terminate()
     assert is_transient(caught.value)
 
 

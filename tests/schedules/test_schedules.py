@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 from temporalio import workflow
 from temporalio.client import Client
+from temporalio.service import RPCStatusCode
 from temporalio.worker import Worker
 
 from resilience import (
@@ -20,6 +21,7 @@ from resilience import (
 from resilience.jobs.client.schedule_overview import overview
 from resilience.jobs.scheduling.declaration import declared
 from resilience.jobs.scheduling.sync import owned, sync
+from tests.calling import refuse
 from tests.waiting import eventually, until
 
 
@@ -79,6 +81,19 @@ async def test_a_custom_trigger_goes_from_firing_to_firing(working, tick, runs):
             await eventually(lambda: len(runs) >= count, 40)  # noqa: B023
     gaps = [(b.scheduled_at - a.scheduled_at).total_seconds() for a, b in pairwise(runs)]
     assert all(gap > 0 and gap % 3 == 0 for gap in gaps)
+
+
+async def test_a_worker_runs_jobs_while_temporal_cant_answer_for_its_schedules(
+    jobs, working, client, tick, logs
+):
+    declare(run="tick", at="2:30")
+    with pytest.MonkeyPatch.context() as patch:
+        refuse(patch, client, "describe_schedule", RPCStatusCode.UNAVAILABLE)
+        async with working(tick, ping := job(name="ping")(lambda: "pong")):
+            assert await (await jobs.run(ping)).result(30) == "pong"
+            assert not logs.named("schedules.synced")
+            patch.undo()
+            assert (await eventually(lambda: logs.named("schedules.synced"), 60))[0]["created"] == 1
 
 
 @workflow.defn

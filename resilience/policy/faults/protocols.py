@@ -8,6 +8,9 @@ _TRANSIENT_STATUSES = {"ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UN
 _VAGUE_STATUSES = {"CANCELLED", "INTERNAL", "UNKNOWN"}
 _IN_TRANSIT = ("Timeout expired", "transport error", "operation was canceled", "h2 protocol error")
 
+# A schedule is a workflow of the server's own, which can be in this state for a while after a crash.
+_NOT_READY = "Unable to query workflow due to Workflow Task in failed state"
+
 # Client.connect gives only the text of the Rust core's error.
 _PERMANENT_AT_CONNECT = (
     "AlertReceived",
@@ -22,7 +25,7 @@ def classify_temporal(error: BaseException) -> bool | None:
     if is_a(error, "temporalio.RPCError"):
         status = attribute(error, "status", "name")
         in_transit = status in _VAGUE_STATUSES and message(error).startswith(_IN_TRANSIT)
-        return in_transit or status in _TRANSIENT_STATUSES
+        return in_transit or status in _TRANSIENT_STATUSES or message(error).startswith(_NOT_READY)
     if is_a(error, "temporalio.ApplicationError") and attribute(error, "non_retryable"):
         return False
     if type(error) is RuntimeError and (text := message(error)).startswith("Failed client connect"):
