@@ -8,11 +8,11 @@ demo: .venv/ready
 
 # Tests spend much of their time waiting, so more run at once than there are cores.
 test: compiled
-	$(BIN)/pytest -q -n 7 --maxschedchunk 1
+	$(BIN)/pytest -q -n 6 --maxschedchunk 1
 
-# Also needs PgBouncer on PATH.
+# The upgrade, a short chaos run and other servers. It needs PgBouncer on PATH, and git's history.
 test-production: compiled
-	$(BIN)/pytest -q -n 3 tests/production
+	$(BIN)/pytest -q -n 3 --maxschedchunk 1 tests/production
 
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the package.
 compiled: .venv/ready

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from urllib.parse import urlsplit
@@ -29,6 +30,10 @@ hypothesis_settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through every SDK, and could stall a workflow
 
 
 def execute(url, query, params=None):

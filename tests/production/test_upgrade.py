@@ -1,19 +1,14 @@
 """What release 0.1.0 has stored, and has in flight, is finished once by this code."""
 
-import io
-import subprocess
-import sys
-import tarfile
 from collections import Counter
 
 import pytest
 
+from chaos.release import unpack_release
 from resilience.testing import LocalStack
 from tests.production.application import succeeds
-from tests.project import ROOT, Project
+from tests.project import Project
 from tests.waiting import until
-
-RELEASE = "1847f0c"
 
 APPLICATION = """
     import asyncio, os, pathlib
@@ -123,25 +118,7 @@ def once(connection) -> str:
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """A folder in which the release is installed."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"this test needs the commit {RELEASE}: {archive.stderr}"
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(folder / "source", filter="data")
-    install = [
-        "pip",
-        "install",
-        "--python",
-        sys.executable,
-        "--no-deps",
-        "--target",
-        "site",
-        "./source",
-    ]
-    command = [sys.executable, "-m", "uv", *install]
-    succeeds(subprocess.run(command, cwd=folder, capture_output=True, text=True))
-    return folder / "site"
+    return unpack_release(tmp_path_factory.mktemp("release"))
 
 
 class Release(Project):
