@@ -86,7 +86,7 @@ CASES = {
     "crash:60": CONTENDERS[:2],
     "lost_reply": CONTENDERS,
     "permanent": CONTENDERS,
-    "crowd": [OURS, "temporal"],
+    "crowd": [OURS],
 }
 
 if __name__ == "__main__":
