@@ -63,11 +63,10 @@ def errors(*paths: str) -> Iterator[str]:
 def settings(path: str) -> Iterator[str]:
     """The keys of one table."""
     model = find(path)
-    rows = []
+    defaults, rows = vars(model.model_construct()), []
     for key, _, text in attributes(model):
-        if text:
-            default = shown(model.model_fields[key], model.model_construct().__dict__.get(key))
-            rows.append([f"`{key}`", "" if default is None else f"`{json.dumps(default)}`", text])
+        default = shown(model.model_fields[key], defaults.get(key))
+        rows.append([f"`{key}`", "" if default is None else f"`{json.dumps(default)}`", text])
     return table(["key", "default", "description"], rows)
 
 
@@ -111,10 +110,9 @@ def table(header: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
 
 def signature(function: Callable[..., Any], name: str | None = None) -> str:
     """With names and defaults. Options that a TypedDict lists are spelled out."""
-    forms = [function, *typing.get_overloads(function)]
-    if "function" in inspect.signature(function).parameters:  # a decorator's options
-        forms = forms[-1:]
-    form = inspect.signature(forms[0])
+    form = inspect.signature(function)
+    if "function" in form.parameters and (overloads := typing.get_overloads(function)):
+        form = inspect.signature(overloads[-1])  # a decorator's last overload has its options
     words, has_star = [], False
     for parameter in form.parameters.values():
         kind = typing.get_args(parameter.annotation)[:1]
@@ -145,7 +143,7 @@ def _parameter(parameter: inspect.Parameter) -> str:
 def members(kind: type) -> Iterator[tuple[str, list[str]]]:
     """Those that have a docstring. A member with none is for our own use."""
     for name, annotation, text in attributes(kind):
-        if text and not name.startswith("_"):
+        if not name.startswith("_"):
             yield name, [f"`{name}: {annotation}`" if annotation else f"`{name}`", text]
     ours = [base for base in kind.__mro__ if base.__module__.startswith("resilience")]
     for name in dict.fromkeys(name for base in ours for name in vars(base)):

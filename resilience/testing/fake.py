@@ -217,9 +217,8 @@ class _FakeService(Service):
         self, wanted: Filter, limit: int, before: tuple[datetime, str] | None
     ) -> list[JobStatus]:
         found = {(each.created_at, each.id): each async for each in self.listed(wanted, None)}
-        return [found[at] for at in sorted(found, reverse=True) if not before or at < before][
-            :limit
-        ]
+        older = [at for at in sorted(found, reverse=True) if not before or at < before]
+        return [found[at] for at in older[:limit]]
 
     async def start_map(
         self, new: NewMap, items: AsyncIterable[Item], parent: Identity | None

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from temporalio.client import ScheduleActionExecutionStartWorkflow, ScheduleDescription
-from temporalio.service import RPCError
 
 from resilience.errors import JobNotFound, UnreadablePayload
 from resilience.jobs.client.jobs import Jobs
@@ -15,7 +14,7 @@ from resilience.jobs.scheduling.declaration import Declared, schedule_id
 from resilience.jobs.scheduling.sync import AT_ONCE, MAKER_MEMO, OWNER_MEMO, owned
 from resilience.policy.values import suggest
 from resilience.schedules.calendars import zone_named
-from resilience.temporal.connection import if_found, is_not_found
+from resilience.temporal.connection import if_found, suppress_not_found
 
 OURS = (OWNER_MEMO, MAKER_MEMO)
 
@@ -82,10 +81,8 @@ async def _last_run(jobs: Jobs, described: ScheduleDescription) -> tuple[str | N
 async def operate(jobs: Jobs, name: str, operation: str) -> None:
     """`operation` is "pause", "unpause" or "trigger"."""
     client = await jobs.temporal_client()
-    try:
+    with suppress_not_found():
         await getattr(client.get_schedule_handle(schedule_id(jobs.task_queue, name)), operation)()
-    except RPCError as error:
-        if not is_not_found(error):
-            raise
-        known = [known async for known, _ in owned(client, jobs.task_queue, OURS)]
-        raise JobNotFound(f"there is no schedule named {name}; {suggest(name, known)}") from None
+        return
+    known = [known async for known, _ in owned(client, jobs.task_queue, OURS)]
+    raise JobNotFound(f"there is no schedule named {name}; {suggest(name, known)}")

@@ -39,9 +39,8 @@ async def is_backfill(lineage: Lineage) -> bool:
     if late_by < ON_TIME:
         return False
     client = activity.client()
-    if not (
-        described := await if_found(client.get_schedule_handle(lineage.schedule or "").describe())
-    ):
+    handle = client.get_schedule_handle(lineage.schedule or "")
+    if (described := await if_found(handle.describe())) is None:
         return False
     window = (described.schedule.policy.catchup_window or timedelta.max).total_seconds()
     if described.info.created_at > lineage.scheduled_at or described.schedule.state.paused:
