@@ -244,11 +244,11 @@ async def test_status_says_when_no_worker_polls(jobs, queue):
 
 
 async def test_run_rides_out_a_temporal_restart(jobs, working, stack, logs):
+    configure(retry={"max_retries": 1000, "max_delay": "1s"})  # however long the server takes
     stack.temporal.crash()
     starting = asyncio.create_task(jobs.run(echo, Order(n=1)))
     try:
         await eventually(lambda: logs.named("retry.scheduled"))
-        configure(retry={"max_retries": 5})
     finally:
         await asyncio.to_thread(stack.temporal.start)
     async with working(echo):
