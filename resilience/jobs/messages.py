@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from resilience._internal.codec import Codec, codec_for
 from resilience.errors import InvalidInput, UnreadablePayload
@@ -31,6 +32,8 @@ MAX_CHECKPOINT = 2**16
 
 MAX_CRASHES = 3
 """How many workers a job or a map item may lose."""
+SUSPECT_AFTER = 2
+"""Work that has lost this many is a suspect. Suspects run one at a time, so none kills another."""
 
 BEGIN = "resilience.begin"
 STEP = "resilience.step"
@@ -194,10 +197,16 @@ def checkpoint_in(news: BaseException | Sequence[Any] | None) -> str | None:
     return checkpoint if isinstance(checkpoint, str) else None
 
 
+def had_begun(timeout: ActivityTimeout) -> bool:
+    """Whether a suspect's attempt had stopped waiting. It says so in a heartbeat before its body."""
+    return bool(_first_detail(timeout.last_heartbeat_details, "begun"))
+
+
 def progress_in(detail: str) -> Progress | None:
-    """A heartbeat that carries only a checkpoint still has to look like progress to release 0.1.0."""
+    """A heartbeat that carries only other news still has to look like progress to release 0.1.0."""
     progress: Progress = codec_for(Progress).decode(detail)
-    return None if progress == Progress(0) and "checkpoint" in plain(detail) else progress
+    has_other_news = {"checkpoint", "begun"} & plain(detail).keys()
+    return None if progress == Progress(0) and has_other_news else progress
 
 
 def _first_detail(details: Sequence[Any], key: str) -> Any:

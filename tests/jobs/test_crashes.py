@@ -1,7 +1,11 @@
+import time
+
 import pytest
 
 from resilience import JobFailed
+from resilience.jobs.messages import LINEAGE_MEMO, Lineage, pack
 from tests.jobs.replaying import keep_history
+from tests.waiting import eventually
 
 JOBS = """
     import os, pathlib, time
@@ -41,3 +45,60 @@ async def test_a_job_that_kills_every_worker_is_given_up(served, jobs, client):
     with pytest.raises(JobFailed, match="WorkerLost: its worker died"):
         await handle.result(timeout=60)
     await keep_history("quick-loses-every-worker", client, handle.id)
+
+
+NEIGHBOURS = """
+    import os, pathlib, time
+    from resilience import job
+
+    def wait_for(name):
+        while not pathlib.Path(name).exists():
+            time.sleep(0.02)
+
+    @job
+    def killer():
+        pathlib.Path("killer-began").touch()
+        wait_for("go")
+        os._exit(9)
+
+    @job
+    def neighbour(db, context) -> int:
+        db.execute("INSERT INTO t VALUES (1)")
+        pathlib.Path("neighbour-began").touch()
+        wait_for("go")
+        time.sleep(1)
+        return context.attempt
+"""
+
+
+async def start_as_suspect(client, queue, name):
+    """As if it had lost two workers already, each of which would take this test 15 s."""
+    lineage = Lineage(id := f"{queue}-{name}", time.time(), attempt=3, crashes=2)
+    await client.start_workflow(name, id=id, task_queue=queue, memo={LINEAGE_MEMO: pack(lineage)})
+    return id
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [("killer", "neighbour"), ("neighbour", "killer")])
+async def test_a_job_does_not_fail_with_the_one_that_kills_its_workers(
+    served, jobs, client, queue, rows, order
+):
+    served.write("activities.py", NEIGHBOURS)
+    worker, ids = served.worker(), {}
+    for name in order:
+        ids[name] = await start_as_suspect(client, queue, name)
+        await eventually((served.folder / f"{order[0]}-began").exists)
+
+    async def is_waiting():
+        return "have lost two workers" in ((await jobs.status(ids[order[1]])).problem or "")
+
+    await eventually(is_waiting)
+    assert (await jobs.status(ids[order[0]])).progress is None
+    served.write("go", "")
+    assert worker.wait(30) == 9
+    served.worker()
+    assert (await jobs.handle(ids["neighbour"]).result(timeout=90), rows()) == (3, [1])
+    if order[0] == "killer":
+        with pytest.raises(JobFailed, match=r"WorkerLost: its worker died .* 3 attempts"):
+            await jobs.handle(ids["killer"]).result(timeout=90)
+        await keep_history("suspect-is-excused", client, ids["neighbour"])

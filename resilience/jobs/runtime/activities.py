@@ -26,6 +26,7 @@ from resilience.jobs.runtime.catalog import Catalog
 from resilience.jobs.runtime.executor import Capacity, JobExecutor, Work
 from resilience.jobs.runtime.inputs import Origin, read_input
 from resilience.jobs.runtime.supervisor import Supervisor
+from resilience.jobs.runtime.suspects import BegunMark
 from resilience.jobs.status import Failure, Progress
 from resilience.telemetry.redaction import Redacted
 from resilience.temporal.activity_host import attempt_of, delay_of, place_in_line, result_of
@@ -128,6 +129,8 @@ class JobActivities:
         context.resume_from(
             messages.checkpoint_in(info.heartbeat_details) or given, job.has_transaction
         )
+        is_suspect = lineage.crashes >= messages.SUSPECT_AFTER
+        mark = BegunMark(self.supervisor.deliver_heartbeat)
         work = Work(
             job,
             lineage.inputs.get(request.step.id) or messages.optional_text(input),
@@ -136,6 +139,7 @@ class JobActivities:
             group=job.name,
             since=attempt.since,
             in_unit=request.name != job.name,
+            places=self.capacity.suspects.places_for_this_activity() if is_suspect else (),
         )
 
         def news() -> dict[str, Any]:
@@ -145,14 +149,15 @@ class JobActivities:
             )
 
         async def run() -> RawValue:
-            outcome = await JobExecutor(self.capacity, work, context).run(attempt)
+            executor = JobExecutor(self.capacity, work, context)
+            outcome = await executor.run(attempt, [mark.stage] if is_suspect else ())
             if isinstance(outcome, Retry):  # the workflow counts attempts, so it makes the next one
                 detail = {"retry_in": delay_of(outcome), **news()}
                 raise to_temporal_failure(outcome, detail, non_retryable=True)
             return messages.raw(result_of(outcome, *filter(None, [news()])))
 
         with bound_contextvars(job=job.name, workflow_id=context.id, attempt=request.attempt):
-            details = partial(_heartbeat_details, attempt, context, news)
+            details = partial(_heartbeat_details, attempt, context, lambda: news() | mark.details)
             try:
                 return await self.supervisor.run(run, details, context.cancellation.set)
             except asyncio.CancelledError:

@@ -56,8 +56,6 @@ class Batches:
         self.places = FairQueue(slots, "a place among the map items", one_each=True)
         self.own_limits = (self.places.what, CONNECTION, CPU, None)
         """Waiting for these is how work in bulk runs, and no problem."""
-        self.alone = asyncio.Lock()
-        """Only one suspect item runs at a time, so a crash can be attributed to it."""
         self._shards = FairQueue(slots // 2, "a free slot", one_each=True)
 
     @activity.defn(name=protocol.BATCH)
@@ -138,7 +136,7 @@ class BatchRun:
             self._leaving.set()
         elif self._batch.one_by_one:
             for item in items:
-                async with self._batches.alone:
+                async with self._capacity.suspects.turn(self._batch.go.map_id):
                     if not (await self._report() and await self._send(Report(alone=item[0]))):
                         self._leaving.set()
                     await self._run_item(*item)

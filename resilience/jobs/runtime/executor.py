@@ -22,6 +22,7 @@ from resilience.jobs import messages
 from resilience.jobs.context import JobContext
 from resilience.jobs.definition import Job
 from resilience.jobs.runtime.inputs import Origin, read_input
+from resilience.jobs.runtime.suspects import Suspects
 from resilience.policy.faults import is_cancellation
 from resilience.postgres.keys import PrivateKey
 from resilience.postgres.lease import Lease
@@ -49,6 +50,7 @@ class Capacity:
         self.state = state
         self.threads = ThreadPoolExecutor(1024, "job")  # made as needed; admission is the limit
         self.load = LoadLimiter()
+        self.suspects = Suspects()
         self.shared: Any = None
         size = settings.current().postgres.pool_size
         self._connections = {locks: FairQueue(size, CONNECTION) for locks in (False, True)}

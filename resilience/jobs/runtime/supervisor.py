@@ -110,6 +110,12 @@ class Supervisor:
                 result_of(Deferred("Waiting", "waiting for its cancellation", 1))
         return task.result()
 
+    async def deliver_heartbeat(self) -> None:
+        """Send the current activity's details, and wait until Temporal has them."""
+        token = activity.info().task_token
+        for beat in [each.beat for each in self._running if each.beat.info.task_token == token]:
+            await self._heartbeats.has_timed_out(beat)
+
     async def _stop_at_shutdown(self, beat: Heartbeat) -> None:
         """The SDK cancels an activity only once, and a detached one has had that."""
         await activity.wait_for_worker_shutdown()

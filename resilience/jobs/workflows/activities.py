@@ -19,6 +19,8 @@ RECONNECT_TIME = 5.0
 """How long a worker has to say that it is alive, once its activity has timed out."""
 LAST_RECONNECT_TIME = 30.0
 """The same, if its loss would fail the job. It may only have been too busy to begin the activity."""
+MAX_EXCUSED = 10
+"""How many workers a suspect may lose before its body begins. Reading its input may be the cause."""
 # Temporal repeats only the attempts that were deferred. The rest come here to be counted.
 DEFERRALS_ONLY = RetryPolicy(
     backoff_coefficient=1,
@@ -39,10 +41,12 @@ class Activities:
         args: Callable[[], list[RawValue]],
         *,
         is_last: bool = False,
+        is_suspect: bool = False,
         on_checkpoint: Callable[[str | None], None] = lambda _: None,
         **options: Any,
     ) -> RawValue | None:
         """None if the worker was lost. Raises the activity's own error."""
+        excuses = MAX_EXCUSED if is_suspect else 0
         while True:
             try:
                 result: RawValue | None = await workflow.execute_activity(
@@ -60,9 +64,16 @@ class Activities:
                 stop_if_cancelled()
                 if not isinstance(error.cause, ActivityTimeout):
                     raise_cause(error)
-                id = error.activity_id
-            if not (workflow.patched("detached-activities") and await self._has_ended(id, is_last)):
-                return None
+                id, only_waited = error.activity_id, not messages.had_begun(error.cause)
+            is_excused = bool(excuses and only_waited and workflow.patched("suspects-run-alone"))
+            if not (
+                workflow.patched("detached-activities")
+                and await self._has_ended(id, is_last and not is_excused)
+            ):
+                if not is_excused:
+                    return None
+                excuses -= 1
+                continue
             news, result = self._news.pop(id)
             on_checkpoint(news.checkpoint)
             if news.error:

@@ -206,6 +206,7 @@ class JobRun:
                     messages.STEP,
                     arguments,
                     is_last=self.lineage.crashes + 1 >= step.most_crashes,
+                    is_suspect=self.lineage.crashes >= messages.SUSPECT_AFTER,
                     on_checkpoint=partial(self._keep_checkpoint, step.id),
                     activity_id=f"{step.id}#{self.lineage.attempt}",
                     summary=step.job,
@@ -314,8 +315,7 @@ async def _after_crash(step: Step, lineage: Lineage, input: RawValue) -> tuple[f
         if step.has_hook:
             await report_lost(Lost(step.job, id, attempt, message), input)
         raise lost
-    # Jobs that died together come back apart, so that the one that caused it does not take the rest.
-    delay = workflow.random().uniform(0, 10 * (crashes - 1))
+    delay = workflow.random().uniform(0, 10 * (crashes - 1))  # jobs that died together return apart
     if not workflow.unsafe.is_replaying():
         failed.retry_scheduled(delay)
     return delay, Failure("WorkerLost", message)

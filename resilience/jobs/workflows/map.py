@@ -23,7 +23,7 @@ from resilience.jobs.map.protocol import (
     Shards,
     StartShard,
 )
-from resilience.jobs.messages import MAX_CRASHES, Lost
+from resilience.jobs.messages import MAX_CRASHES, SUSPECT_AFTER, Lost
 from resilience.jobs.status import Failure, MapProgress
 from resilience.jobs.workflows.activities import (
     Activities,
@@ -211,7 +211,7 @@ class ShardWorkflow:
             stop_if_cancelled()
             result = await self.activities.execute(
                 protocol.BATCH,
-                partial(self._batch_arguments, go, items, one_by_one=crashes >= 2),
+                partial(self._batch_arguments, go, items, one_by_one=crashes >= SUSPECT_AFTER),
                 summary=go.job,
                 start_to_close_timeout=timedelta(days=90),  # the worker enforces each item's own
             )
