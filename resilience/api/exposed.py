@@ -8,7 +8,6 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -16,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from resilience._internal.durations import seconds
 from resilience.errors import InvalidInput, JobConflict, JobNotFound, SetupError
 from resilience.jobs.client.listing import Filter
-from resilience.jobs.client.service import Service
+from resilience.jobs.client.service import LazyService, Service
 from resilience.jobs.definition import Job
 from resilience.jobs.messages import Resumption
 from resilience.jobs.options import checked_id
@@ -63,7 +62,8 @@ class Exposed:
 
     def __init__(self, things: Iterable[Any]) -> None:
         self.targets: dict[str, Target] = {}
-        self._workflows: set[str] = set()
+        self.workflows: set[str] = set()
+        self._service = LazyService()
         for thing in dict.fromkeys(things):
             job, target = Job.of(thing), Target.of(thing)
             if job and not job.http:
@@ -72,15 +72,11 @@ class Exposed:
                 raise SetupError(f"two jobs are both named {target.name}; rename one")
             self.targets[target.name] = target
             if not job:
-                self._workflows.add(target.name)
+                self.workflows.add(target.name)
 
     @property
     def _backend(self) -> Service:
-        return Service.stand_in or self._service
-
-    @cached_property
-    def _service(self) -> Service:
-        return Service()
+        return self._service.get()
 
     @property
     def _queues(self) -> list[str]:
@@ -88,8 +84,7 @@ class Exposed:
         return list({self._backend.task_queue, *filter(None, queues)})
 
     def close(self) -> None:
-        if backend := vars(self).pop("_service", None):
-            backend.close()
+        self._service.close()
 
     async def start(
         self, target: Target, input: str | None, key: str | None, delay: str | None
@@ -138,7 +133,7 @@ class Exposed:
             wait = seconds(delay or 0)
         except ValueError as error:
             raise InvalidInput(f"delay {error}") from None
-        if (status := await self.status(id)).name not in self._workflows:
+        if (status := await self.status(id)).name not in self.workflows:
             raise JobConflict(f"the job {id} can't be resumed: only a workflow has bookmarks")
         while status.state is JobState.CREATED:  # Temporal can't take a signal for it yet
             await asyncio.sleep(0.1)

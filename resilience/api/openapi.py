@@ -4,7 +4,7 @@ FastAPI documents the types that a route declares, but would then read a body of
 it by other rules than the worker's, and echo it in its errors.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import field, make_dataclass
 from inspect import Parameter, Signature
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from fastapi import APIRouter, Body, Header, Path, Query, Security
 from fastapi.security import HTTPBearer
 
 from resilience import settings
-from resilience.api.exposed import JobPage, PageQuery
+from resilience.api.exposed import Exposed, JobPage, PageQuery
 from resilience.api.problems import MEDIA_TYPE
 from resilience.jobs.options import MAX_ID
 from resilience.jobs.status import JobStatus
@@ -55,7 +55,7 @@ _KEY = _parameter(
 )
 
 
-def describe(router: APIRouter, targets: Iterable[Target]) -> None:
+def describe(router: APIRouter, exposed: Exposed) -> None:
     has_token = settings.current().api.token is not None
 
     def add(
@@ -84,7 +84,7 @@ def describe(router: APIRouter, targets: Iterable[Target]) -> None:
             dependencies=[Security(HTTPBearer())] if has_token else [],
         )
 
-    for target in targets:
+    for target in exposed.targets.values():
         parameters = [_KEY, _DELAY, *_input(target)]
         request, name = f"POST /v1/jobs/{target.name}", f"start_{target.name}"
         add(request, name, target.description, parameters, [409, 413, 415], _status(target))
@@ -99,18 +99,19 @@ def describe(router: APIRouter, targets: Iterable[Target]) -> None:
         [_ID],
         [404, 409],
     )
-    add(
-        "POST /v1/jobs/{id}/resume/{bookmark}",
-        "resume_job",
-        "Give a workflow's bookmark its payload.",
-        [
-            _ID,
-            _parameter("bookmark", str, Path()),
-            _DELAY,
-            _parameter("payload", Any, Body(), None),
-        ],
-        [404, 409, 413, 415],
-    )
+    if exposed.workflows:
+        add(
+            "POST /v1/jobs/{id}/resume/{bookmark}",
+            "resume_job",
+            "Give a workflow's bookmark its payload.",
+            [
+                _ID,
+                _parameter("bookmark", str, Path()),
+                _DELAY,
+                _parameter("payload", Any, Body(), None),
+            ],
+            [404, 409, 413, 415],
+        )
 
 
 def _declaring(parameters: list[Parameter]) -> Callable[..., None]:

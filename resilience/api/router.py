@@ -60,7 +60,7 @@ def jobs_router(jobs: Iterable[Any] | None = None) -> APIRouter:
         ("/v1/jobs", ["GET"], _list),
     ):
         router.add_api_route(path, endpoint(handler), methods=methods, include_in_schema=False)
-    openapi.describe(router, exposed.targets.values())
+    openapi.describe(router, exposed)
     return router
 
 

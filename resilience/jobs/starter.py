@@ -33,7 +33,7 @@ def refuse_in_django_test() -> None:
     """Nobody has asked for a `--local` server: a program finds it by running in its folder."""
     if in_django_test() and settings.current().temporal_is_local:
         raise SetupError(
-            "this test would start a real job on the worker that is running in this folder, which "
+            "this test would reach the real worker that is running in this folder, which "
             "does not use the test's database; run the test in `with fake_jobs():`"
         )
 

@@ -228,6 +228,12 @@ def test_openapi_has_each_jobs_types():
     assert list(operation["responses"]["422"]["content"]) == ["application/problem+json"]
 
 
+def test_openapi_offers_resume_only_with_a_workflow():
+    path = "/v1/jobs/{id}/resume/{bookmark}"
+    assert path in create_app([pay, Waiting]).openapi()["paths"]
+    assert path not in create_app([pay]).openapi()["paths"]
+
+
 def test_the_router_finds_a_class_job(configured):
     @job(http=True)
     class Statement:

@@ -241,13 +241,18 @@ def test_a_test_starts_no_job_on_the_local_worker_which_keeps_our_database(serve
         def test_it(call, input):
             with pytest.raises(SetupError, match="fake_jobs"):
                 getattr(SyncJobs.connect(), call)(charge, input)
+
+        @pytest.mark.parametrize("call, rest", [("cancel", ()), ("resume", ["b"]), ("unschedule", ())])
+        def test_changing(call, rest):
+            with pytest.raises(SetupError, match="fake_jobs"):
+                getattr(SyncJobs.connect(), call)("real", *rest)
         """,
     )
     served.worker("--local-temporal")
     assert served.run("run", "charge", "7", "--wait").returncode == 0
     assert sql("SELECT count(*) FROM resilience.receipts") == [(1,)]
     result = served.run("-m", "pytest", command=[sys.executable])
-    assert "3 passed" in result.stdout, result.stdout
+    assert "6 passed" in result.stdout, result.stdout
 
 
 def test_enqueue_on_another_kind_of_database_says_so(served):

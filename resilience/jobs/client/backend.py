@@ -152,6 +152,7 @@ class Backend(Starter):
         return rows[0] if rows else None
 
     async def resume(self, id: str, bookmark: str, offer: Resumption, *, is_repeat: bool) -> None:
+        refuse_in_django_test()
         signal = messages.RESUME + checked_id(bookmark, "a bookmark's name")
         handle = (await self.temporal()).get_workflow_handle(checked_id(id))
         with suppress_not_found():
@@ -166,6 +167,7 @@ class Backend(Starter):
 
     async def cancel(self, id: str, *, force: bool = False) -> None:
         """A job that has ended is left as it is."""
+        refuse_in_django_test()
         try:
             if await self.cancel_started(checked_id(id), force=force):
                 return

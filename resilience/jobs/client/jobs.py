@@ -18,7 +18,7 @@ from resilience.jobs import messages
 from resilience.jobs.client.backend import RETRYABLE, check_retryable
 from resilience.jobs.client.listing import Filter, Moment, moment_of
 from resilience.jobs.client.map_handle import MapHandle
-from resilience.jobs.client.service import Service
+from resilience.jobs.client.service import LazyService, Service
 from resilience.jobs.definition import defined
 from resilience.jobs.map.protocol import MAP
 from resilience.jobs.map.uploading import MapOptions, NewMap, numbered
@@ -100,8 +100,7 @@ class Jobs:
         settings.current().check(["postgres", "temporal"])
         if client is None:
             client_plugins()  # so that a wrong name stops the program here
-        self._client, self._task_queue = client, task_queue
-        self._service: Service | None = None
+        self._task_queue, self._service = task_queue, LazyService(client, task_queue)
 
     @classmethod
     def connect(cls, client: Client | None = None, *, task_queue: str | None = None) -> Self:
@@ -119,10 +118,7 @@ class Jobs:
 
     @property
     def _backend(self) -> Service:
-        if Service.stand_in:
-            return Service.stand_in
-        self._service = self._service or Service(self._client, self._task_queue)
-        return self._service
+        return self._service.get()
 
     async def temporal_client(self) -> Client:
         """Return the Temporal client that the calls go through, for what only its own API does."""
@@ -130,9 +126,7 @@ class Jobs:
 
     async def close(self) -> None:
         """Close the connections to PostgreSQL. If it is used again, it reads the settings again."""
-        service, self._service = self._service, None
-        if service:
-            service.close()
+        self._service.close()
 
     async def __aenter__(self) -> Self:
         return self

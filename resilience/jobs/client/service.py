@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import ClassVar
 
+from temporalio.client import Client
 from temporalio.common import RawValue
 
 from resilience.attempts.identity import Identity
@@ -87,9 +88,30 @@ class Service(Backend):
         await sync.sync(await self.temporal(), [schedule])
 
     async def unschedule(self, name: str) -> bool:
+        refuse_in_django_test()
         return await sync.delete_made(await self.temporal(), self.task_queue, name)
 
     async def _manifest(self, id: str) -> Manifest:
         if manifest := await with_retries("status", lambda: uploading.manifest_of(self, id)):
             return manifest
         raise JobNotFound(f"there is no map with the id {id}")
+
+
+class LazyService:
+    """Makes a `Service` from the settings at its first use, unless a test has put in its own."""
+
+    def __init__(self, client: Client | None = None, task_queue: str | None = None) -> None:
+        self._client, self._task_queue = client, task_queue
+        self._service: Service | None = None
+
+    def get(self) -> Service:
+        if Service.stand_in:
+            return Service.stand_in
+        self._service = self._service or Service(self._client, self._task_queue)
+        return self._service
+
+    def close(self) -> None:
+        """The next use makes another."""
+        service, self._service = self._service, None
+        if service:
+            service.close()

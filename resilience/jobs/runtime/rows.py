@@ -108,7 +108,7 @@ class RowsRun:
         try:
             await self._keep_claiming()
             self.stop_claiming()
-            await self._retrying.until_done(self._give_back_unknown)
+            await self._retrying.until_done(self._claim_some)
             while self._live:
                 await asyncio.wait([each.task for each in self._live])
             await self._retrying.until_done(self._writer.write)
@@ -134,9 +134,11 @@ class RowsRun:
                 await asyncio.wait_for(self._wants_more.wait(), POLL)
 
     async def _claim_some(self) -> None:
+        """Once claiming has stopped, it only gives back what a failed claim may have taken."""
         await self._give_back_unknown()
-        for name in self._lanes.keys() & await self._table.waiting_names(self._info.task_queue):
-            await self._claim(name)
+        if self._is_claiming:
+            for name in self._lanes.keys() & await self._table.waiting_names(self._info.task_queue):
+                await self._claim(name)
 
     @property
     def _max_running(self) -> int:
