@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests spend much of their time waiting, so more run at once than there are cores.
+AT_ONCE ?= 6
 
 .PHONY: demo test test-production compiled lint docs reference chaos bench
 
 demo: .venv/ready
 	$(BIN)/python -m demo
 
-# Tests spend much of their time waiting, so more run at once than there are cores.
 test: compiled
-	$(BIN)/pytest -q -n 6 --maxschedchunk 1
+	$(BIN)/pytest -q -n $(AT_ONCE) --maxschedchunk 1
 
 # The upgrade, a short chaos run and other servers. It needs PgBouncer on PATH, and git's history.
 test-production: compiled
