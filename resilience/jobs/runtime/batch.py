@@ -140,6 +140,8 @@ class BatchRun:
                     if not (await self._report() and await self._send(Report(alone=item[0]))):
                         self._leaving.set()
                     await self._run_item(*item)
+                if self._leaving.is_set():
+                    break
         else:
             async with asyncio.TaskGroup() as group:
                 for item in items:
