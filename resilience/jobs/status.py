@@ -72,7 +72,7 @@ class JobStatus:
     state: JobState
     """How far it has come."""
     created_at: datetime
-    """When it was started or enqueued."""
+    """When it was started or enqueued. While Temporal has its workflow, when that began."""
     finished_at: datetime | None = None
     """When it ended."""
     result: Any = None

@@ -41,9 +41,11 @@ async def test_a_job_that_kills_every_worker_is_given_up(served, jobs, client):
     handle = await jobs.run("poison")
     for _ in range(3):  # its local attempt, then the two that are counted
         assert served.start("worker").wait(60) == 9
-    served.worker()
+    last = served.worker()
     with pytest.raises(JobFailed, match="WorkerLost: its worker died"):
         await handle.result(timeout=60)
+    [gave_up] = await eventually(lambda: last.events("retry.gave_up"))
+    assert gave_up["elapsed"] > 10
     await keep_history("quick-loses-every-worker", client, handle.id)
 
 

@@ -2,12 +2,13 @@ import asyncio
 import json
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 from temporalio import workflow
 
-from resilience import AsyncDatabase, JobConflict, SyncJobs, Transient, configure, job
+from resilience import AsyncDatabase, JobConflict, JobNotFound, SyncJobs, Transient, configure, job
 from resilience._internal.codec import codec_for
 from resilience._internal.sync_bridge import maybe_await
 from resilience.jobs import messages
@@ -174,9 +175,15 @@ async def test_an_item_that_kills_its_worker_fails_alone(served, jobs, client, r
     served.write("items.jsonl", "0\n1\n\n2\n3\n4\n")
     workers = served.start("worker", "--processes", "2")
     until(lambda: len(workers.events("worker.started")) == 2, 60)
-    result = served.run(
-        "run", "item", "--inputs", "items.jsonl", "--id", queue, "--json", timeout=170
-    )
+    command = ("run", "item", "--inputs", "items.jsonl", "--id", queue, "--json")
+    running = asyncio.create_task(asyncio.to_thread(served.run, *command, timeout=170))
+    problems = set()
+    while not (await asyncio.wait([running], timeout=1))[0]:
+        with suppress(JobNotFound):
+            problems.add((await jobs.status(queue)).problem)
+    result = running.result()
+    assert "a shard has lost two workers, so it runs its items one by one" in problems
+    assert (await jobs.status(queue)).problem is None
     [failure] = json.loads(result.stdout)["failures"]
     assert (result.returncode, failure["line"], failure["type"]) == (1, 5, "WorkerLost")
     assert rows() == [0, 1, 2, 4]

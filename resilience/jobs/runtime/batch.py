@@ -137,7 +137,7 @@ class BatchRun:
         elif self._batch.one_by_one:
             for item in items:
                 async with self._capacity.suspects.turn(self._batch.go.map_id):
-                    if not (await self._report() and await self._send(Report(alone=item[0]))):
+                    if not await self._report_alone(item[0]):
                         self._leaving.set()
                     await self._run_item(*item)
                 if self._leaving.is_set():
@@ -280,6 +280,12 @@ class BatchRun:
                 unsent.results.pop(index, None)
                 unsent.failures.pop(index, None)
         return True
+
+    async def _report_alone(self, index: int) -> bool:
+        """Name the item to blame if this worker is lost."""
+        return await self._report() and await self._send(
+            Report(alone=index, problem=self._told_problem)
+        )
 
     async def _send(self, report: Report) -> bool:
         info = self._info

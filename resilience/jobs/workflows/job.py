@@ -224,7 +224,8 @@ class JobRun:
             else:
                 if result is not None:
                     return result
-                self.lineage = replace(self.lineage, crashes=self.lineage.crashes + 1)
+                crashes, elapsed = self.lineage.crashes + 1, workflow.time() - began
+                self.lineage = replace(self.lineage, crashes=crashes, elapsed=elapsed)
                 delay, failure = await _after_crash(step, self.lineage, self.values[0])
             self.lineage = replace(self.lineage, elapsed=workflow.time() - began + delay)
             await self._back_off(step, delay, failure)
@@ -310,7 +311,7 @@ async def _after_crash(step: Step, lineage: Lineage, input: RawValue) -> tuple[f
     failed = FailedAttempt(step.job, attempt, step.most_crashes, lost, redacted, id)
     if crashes >= step.most_crashes:
         if not workflow.unsafe.is_replaying():
-            failed.gave_up("worker_lost", 0)
+            failed.gave_up("worker_lost", lineage.elapsed)
             sentry.capture(lost, redacted, job=step.job, workflow_id=id)
         if step.has_hook:
             await report_lost(Lost(step.job, id, attempt, message), input)

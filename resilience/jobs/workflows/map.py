@@ -36,6 +36,7 @@ from resilience.jobs.workflows.rows import RowsWorkflow
 LOOK_EVERY = timedelta(minutes=5)
 CANCELLED_AT_ONCE = 200
 _SLOTS = ("__dict__", "__weakref__")
+ONE_BY_ONE = "a shard has lost two workers, so it runs its items one by one"
 
 
 def bulk_workflows(versioning: VersioningBehavior) -> list[type]:
@@ -170,7 +171,7 @@ class ShardWorkflow:
     def __init__(self) -> None:
         self.go: StartShard | None = None
         self.succeeded: dict[int, bool] = {}
-        self.all_begun, self.problem = False, ""
+        self.all_begun, self.problem, self.one_by_one = False, "", False
         self.alone: int | None = None
         self.activities = Activities()
 
@@ -209,9 +210,10 @@ class ShardWorkflow:
         total = sum(1 for _ in protocol.split(messages.text(items)))
         while len(self.succeeded) < total:
             stop_if_cancelled()
+            self.one_by_one = crashes >= SUSPECT_AFTER
             result = await self.activities.execute(
                 protocol.BATCH,
-                partial(self._batch_arguments, go, items, one_by_one=crashes >= SUSPECT_AFTER),
+                partial(self._batch_arguments, go, items),
                 summary=go.job,
                 start_to_close_timeout=timedelta(days=90),  # the worker enforces each item's own
             )
@@ -234,10 +236,8 @@ class ShardWorkflow:
             await workflow.sleep(workflow.random().uniform(0.001, 5 if crashes > 1 else 0.002))
         return lost
 
-    def _batch_arguments(
-        self, go: StartShard, items: RawValue, *, one_by_one: bool
-    ) -> list[RawValue]:
-        return [messages.pack(Batch(go, list(self.succeeded), one_by_one)), items]
+    def _batch_arguments(self, go: StartShard, items: RawValue) -> list[RawValue]:
+        return [messages.pack(Batch(go, list(self.succeeded), self.one_by_one)), items]
 
     def _note(self, report: Report) -> None:
         """An item's first outcome stands: a worker that was given up for dead may yet report."""
@@ -253,8 +253,9 @@ class ShardWorkflow:
     async def _send_progress(self, *, ended: bool) -> None:
         assert self.go
         good = sum(self.succeeded.values())
+        problem = self.problem or (ONE_BY_ONE if self.one_by_one else "")
         shard = ShardProgress(
-            self.go.number, good, len(self.succeeded) - good, self.all_begun, ended, self.problem
+            self.go.number, good, len(self.succeeded) - good, self.all_begun, ended, problem
         )
         with suppress(FailureError):  # it was terminated
             await workflow.get_external_workflow_handle(self.go.map_id).signal(
