@@ -49,7 +49,7 @@ class Newcomer(Project):
 def newcomer():
     python = Path(sys.executable).resolve()
     if not ordinary_user_reaches(python):
-        python = _from_conda_forge("python=3.11") / "python"
+        python = _from_conda_forge("python=3.15") / "python"
     with tempfile.TemporaryDirectory() as home, Newcomer(Path(home)) as newcomer:
         give_to_postgres_account(Path(home))
         tool("uv", "venv", "--python", python, Path(home, "venv"))
