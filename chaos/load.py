@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from random import Random
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from resilience import AsyncDatabase, JobFailed, Jobs, is_transient
-
-T = TypeVar("T")
 
 MAP_ITEMS, RENEWALS = 40, 20
 
@@ -111,7 +109,7 @@ class Load:
         await insist(write)
 
 
-async def insist(call: Callable[[], Awaitable[T]]) -> T:
+async def insist[T](call: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await call()

@@ -44,6 +44,6 @@ async def eventually(condition, timeout=20):
 def never_held(condition, timeout, outcome):
     try:
         described = inspect.getsource(condition).strip()
-    except (OSError, TypeError):
+    except OSError, TypeError:
         described = repr(condition)
     return AssertionError(f"Waited {timeout} s for this condition, and {outcome}:\n{described}")

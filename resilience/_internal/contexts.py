@@ -7,30 +7,27 @@ user's error would be replaced by a `FrozenInstanceError`.
 import functools
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
-from typing import Any, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from typing import Any
 
 
-def context_manager(
-    function: Callable[P, Generator[T, None, None]],
+def context_manager[**P, T](
+    function: Callable[P, Generator[T]],
 ) -> Callable[P, AbstractContextManager[T, None]]:
     """Like `contextlib.contextmanager`, for a generator that swallows no exception."""
     return functools.wraps(function)(lambda *args, **kwargs: _Block(function(*args, **kwargs)))
 
 
-def async_context_manager(
-    function: Callable[P, AsyncGenerator[T, None]],
+def async_context_manager[**P, T](
+    function: Callable[P, AsyncGenerator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T, None]]:
     """Like `contextlib.asynccontextmanager`, for a generator that swallows no exception."""
     return functools.wraps(function)(lambda *args, **kwargs: _AsyncBlock(function(*args, **kwargs)))
 
 
-class _Block(AbstractContextManager[T, None]):
+class _Block[T](AbstractContextManager[T, None]):
     """Runs a generator around a `with` block."""
 
-    def __init__(self, generator: Generator[T, None, None]) -> None:
+    def __init__(self, generator: Generator[T]) -> None:
         self._generator = generator
 
     def __enter__(self) -> T:
@@ -45,10 +42,10 @@ class _Block(AbstractContextManager[T, None]):
                 raise
 
 
-class _AsyncBlock(AbstractAsyncContextManager[T, None]):
+class _AsyncBlock[T](AbstractAsyncContextManager[T, None]):
     """Runs an async generator around an `async with` block."""
 
-    def __init__(self, generator: AsyncGenerator[T, None]) -> None:
+    def __init__(self, generator: AsyncGenerator[T]) -> None:
         self._generator = generator
 
     async def __aenter__(self) -> T:

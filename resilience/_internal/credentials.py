@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 HIDDEN = "***"
 MIN_VALUE_LENGTH = 3
 
-Span = tuple[int, int]
+type Span = tuple[int, int]
 
 _NAME = (
     r"pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|account|private|secret)[_-]?key"

@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from resilience._internal.contexts import context_manager
 
-Collected = dict[Any, Any]
+type Collected = dict[Any, Any]
 """An inner function with None, or `Statements` with their count before the call's first.
 
 Under `OUTER` is what the call around this one has collected, and under `ID` the call's own id.

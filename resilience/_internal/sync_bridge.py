@@ -14,15 +14,13 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager, suppress
 from inspect import isawaitable
 from math import inf
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _SLICE = 0.05
 """The longest that a thread blocks at a time: Temporal can't cancel one in the middle of a wait."""
 
 
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking[T](coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as finished:
@@ -32,7 +30,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise TypeError("async code was given to a blocking call; use the call's async twin")
 
 
-async def maybe_await(value: Awaitable[T] | T) -> T:
+async def maybe_await[T](value: Awaitable[T] | T) -> T:
     """The result of a call that may have been sync or async."""
     return await value if isawaitable(value) else value
 
@@ -46,7 +44,7 @@ async def pause(seconds: float, *, is_async: bool) -> None:
         time.sleep(min(left, _SLICE))
 
 
-async def await_future(future: "Future[T]", *, is_async: bool) -> T:
+async def await_future[T](future: Future[T], *, is_async: bool) -> T:
     """The result of another thread's work."""
     if is_async:
         return await asyncio.wrap_future(future)
@@ -101,7 +99,7 @@ class FairSemaphore:
                     return
             self._free += 1
 
-    def _stop_waiting(self, waiter: "Waiter") -> bool:
+    def _stop_waiting(self, waiter: Waiter) -> bool:
         with self._mutex:
             if not waiter.admitted and waiter in self._queue:
                 self._queue.remove(waiter)
@@ -144,7 +142,7 @@ class Waiter:
             pass
 
 
-class Blocking(Generic[T]):
+class Blocking[T]:
     """`with` for an async context manager that never suspends."""
 
     def __init__(self, context: AbstractAsyncContextManager[T]) -> None:

@@ -53,7 +53,7 @@ def position(cursor: str) -> tuple[datetime, str]:
     try:
         ticks, id = urlsafe_b64decode(f"{cursor}==").decode().split(" ", 1)
         return _EPOCH + int(ticks) * _TICK, checked_id(id)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise InvalidInput("cursor should be the next_cursor of an earlier page") from None
 
 

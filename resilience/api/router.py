@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, closing
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
@@ -22,7 +22,7 @@ from resilience.jobs.status import JobStatus
 from resilience.postgres.connecting import configured_url
 from resilience.telemetry import tracing
 
-Handler = Callable[[Exposed, Request], Awaitable[Response]]
+type Handler = Callable[[Exposed, Request], Awaitable[Response]]
 
 
 def jobs_router(jobs: Iterable[Any] | None = None) -> APIRouter:
@@ -100,15 +100,13 @@ def _json(value: object, status: int = 200, headers: dict[str, str] | None = Non
     return Response(to_json(value, inf_nan_mode="null"), status, headers, "application/json")
 
 
-T = TypeVar("T")
-
 DEADLINE = 4.0
 """Longer than a read waits for Temporal, so that the table can still answer in its place."""
 
 _abandoned: set[asyncio.Task[Any]] = set()
 
 
-async def promptly(operation: Coroutine[Any, Any, T]) -> T:
+async def promptly[T](operation: Coroutine[Any, Any, T]) -> T:
     """Unlike `asyncio.timeout`, this does not wait while psycopg cancels on a silent server."""
     task = asyncio.create_task(operation)
     try:

@@ -124,7 +124,7 @@ class Retry:
     delay: float
 
 
-Room = Callable[[], int]
+type Room = Callable[[], int]
 """Says how many attempts that wait for one thing could go on now."""
 
 
@@ -150,6 +150,6 @@ class Failed:
 
 
 Outcome = Succeeded | Retry | Deferred | Failed
-Proceed = Callable[[], Awaitable[Outcome]]
-Stage = Callable[[Attempt, Proceed], Awaitable[Outcome]]
+type Proceed = Callable[[], Awaitable[Outcome]]
+type Stage = Callable[[Attempt, Proceed], Awaitable[Outcome]]
 """One concern of an attempt. It calls `proceed` for the rest, or returns an outcome of its own."""

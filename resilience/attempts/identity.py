@@ -24,7 +24,7 @@ class Identity:
         """How often `retry` has been called for the work."""
         self._children: dict[UUID, int] = {}
 
-    def within(self, key: str) -> "Identity":
+    def within(self, key: str) -> Identity:
         """For the work of a `once`. A later attempt may skip it, so it numbers its own children."""
         return Identity(lambda: self.text, self.retries, key)
 

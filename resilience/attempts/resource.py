@@ -48,14 +48,14 @@ class Limits(Protocol):
 class Ticket:
     """An attempt's turn at a resource."""
 
-    resource: "Resource"
+    resource: Resource
     began: float = field(default_factory=monotonic)
     is_trial: bool = False
     place: str | None = None
     has_place: bool = False
     is_unused: bool = True
     """Whether no call inside the attempt has yet been made on its turn."""
-    outer: "Ticket | None" = None
+    outer: Ticket | None = None
     """That of the attempt which this call is inside."""
     is_borrowed: bool = False
     """Whether it has the place of `outer`, which serves one call at a time."""

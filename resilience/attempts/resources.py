@@ -14,7 +14,7 @@ from resilience.telemetry import events
 MAX_IDLE_KEYS = 5000
 MAX_REMEMBERED = 50_000
 
-Use = tuple[str, str]
+type Use = tuple[str, str]
 """A resource's name, and its key or nothing."""
 
 

@@ -14,7 +14,7 @@ from resilience.errors import InvalidInput
 from resilience.policy.values import suggest
 
 _FIELD = re.compile(r"\{(\w+(?:\.\w+)*)\}")
-_MISSING = object()
+_MISSING = sentinel("_MISSING")
 
 
 class KeyTemplate:

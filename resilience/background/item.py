@@ -5,20 +5,19 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from resilience.errors import ItemCancelled
 
 if TYPE_CHECKING:
     from resilience.background.state import QueueState, Signal
 
-T = TypeVar("T", covariant=True)
 State = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
 
-current: "ContextVar[Item[Any] | None]" = ContextVar("resilience_background_item", default=None)
+current: ContextVar[Item[Any] | None] = ContextVar("resilience_background_item", default=None)
 
 
-class Item(Generic[T]):
+class Item[T]:
     """A call that was submitted to a `BackgroundQueue`. Await it for its result or its error."""
 
     __slots__ = (
@@ -41,12 +40,12 @@ class Item(Generic[T]):
 
     def __init__(
         self,
-        queue: "QueueState",
+        queue: QueueState,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_async: bool,
-        signals: "tuple[Signal, ...]",
+        signals: tuple[Signal, ...],
     ) -> None:
         self.id = next(queue.ids)
         """Its number in its queue."""

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from threading import get_ident
 from types import FunctionType
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from opentelemetry import context, trace
 
@@ -15,9 +15,7 @@ from resilience.background.state import QueueState, Signal
 from resilience.background.telemetry import Events, Hooks
 from resilience.errors import QueueFull
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Async = Callable[P, Coroutine[Any, Any, T]]
+type Async[**P, T] = Callable[P, Coroutine[Any, Any, T]]
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
@@ -30,7 +28,7 @@ class Submitter:
 
     def using(
         self, *, cancel_on: Iterable[Signal] = (), parent_span: bool | None = None
-    ) -> "Submitter":
+    ) -> Submitter:
         """The same queue, for items that any of the events `cancel_on` cancels."""
         signals = (*self._signals, *cancel_on)
         if not all(hasattr(signal, "is_set") for signal in signals):
@@ -39,9 +37,13 @@ class Submitter:
         return Submitter(self._queue, signals, parent_span)
 
     @overload
-    def submit(self, function: Async[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Item[T]: ...
+    def submit[**P, T](
+        self, function: Async[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Item[T]: ...
     @overload
-    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Item[T]: ...
+    def submit[**P, T](
+        self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Item[T]: ...
     def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Item[Any]:
         """Queue a call, from any thread. Raises `QueueFull` or `QueueClosed`, and never waits."""
         # `inspect` costs as much as the rest of an item, so plain functions go around it.
@@ -56,9 +58,11 @@ class Submitter:
         return item
 
     @overload
-    async def put(self, function: Async[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Item[T]: ...
+    async def put[**P, T](
+        self, function: Async[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Item[T]: ...
     @overload
-    async def put(
+    async def put[**P, T](
         self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Item[T]: ...
     async def put(self, function: Any, /, *args: Any, **kwargs: Any) -> Item[Any]:
@@ -70,7 +74,7 @@ class Submitter:
                 with self._queue.waiter_for_room() as room:
                     await asyncio.wrap_future(room)
 
-    def put_blocking(
+    def put_blocking[**P](
         self, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Item[Any]:
         """`put`, for a thread other than the loop's."""

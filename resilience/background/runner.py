@@ -15,13 +15,13 @@ from resilience.errors import ItemCancelled
 if TYPE_CHECKING:
     from resilience.background.state import QueueState
 
-Begun = tuple[Coroutine[Any, Any, Any], float]
+type Begun = tuple[Coroutine[Any, Any, Any], float]
 
 
 class Runner:
     """One queue's tasks and threads."""
 
-    def __init__(self, queue: "QueueState", loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, queue: QueueState, loop: asyncio.AbstractEventLoop) -> None:
         self.loop_thread = get_ident()
         self.threads = ThreadPoolExecutor(queue.concurrency, f"background-{queue.name}")
         self._queue, self._events, self._loop = queue, queue.events, loop
@@ -37,7 +37,7 @@ class Runner:
             task.add_done_callback(self._relaunch, context=item._context)
             self._tasks[item] = task
 
-    def _relaunch(self, task: "asyncio.Task[None]") -> None:
+    def _relaunch(self, task: asyncio.Task[None]) -> None:
         """Somebody cancelled a task before it started, as by cancelling all tasks."""
         self.launch(next(item for item, its in self._tasks.items() if its is task))
 
@@ -93,7 +93,7 @@ class Runner:
             self._end(item, started, None)
         return None
 
-    def _begin(self, item: Item[Any], task: "asyncio.Task[None] | None") -> bool:
+    def _begin(self, item: Item[Any], task: asyncio.Task[None] | None) -> bool:
         current.set(item)
         if self._events.wanted:
             self._events.emit("dequeued", item)

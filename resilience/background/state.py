@@ -109,7 +109,7 @@ class QueueState:
         if starts:
             self.runner.launch(item)
 
-    def begin(self, item: Item[Any], task: "asyncio.Task[Any] | None") -> bool:
+    def begin(self, item: Item[Any], task: asyncio.Task[Any] | None) -> bool:
         """Whether an item that has a slot is to run."""
         if item._signals and item._must_stop():
             item._cancelled = True
@@ -194,7 +194,7 @@ class QueueState:
                 self._wanting_room[waiter] = None
         try:
             yield waiter
-        except (asyncio.CancelledError, KeyboardInterrupt):
+        except asyncio.CancelledError, KeyboardInterrupt:
             with self._lock:  # it may have been woken already, and must pass that on
                 self._wanting_room.pop(waiter, None)
                 self._offer_room()

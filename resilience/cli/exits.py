@@ -47,7 +47,7 @@ def reporting(as_json: bool) -> Iterator[None]:
         raise typer.Exit(code) from None
 
 
-def with_jobs(work: Callable[["Jobs"], Awaitable[None]], as_json: bool) -> None:
+def with_jobs(work: Callable[[Jobs], Awaitable[None]], as_json: bool) -> None:
     import asyncio
 
     from resilience.jobs.client.jobs import Jobs

@@ -21,7 +21,7 @@ from resilience.jobs.target import RawJson, Target
 
 INTERVAL = 0.5
 
-Show = Callable[[str, Progress | None], None]
+type Show = Callable[[str, Progress | None], None]
 
 
 async def report_start(jobs: Jobs, id: str, *, wait: bool, as_json: bool) -> None:

@@ -58,7 +58,7 @@ def read_moment(argument: str | None, option: str) -> datetime | None:
     """A time with no offset is in this machine's zone, as `list` shows it."""
     try:
         return None if argument is None else datetime.fromisoformat(argument.strip()).astimezone()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise InvalidInput(f'{option} should be a time, such as "2027-03-01 08:00"') from None
 
 

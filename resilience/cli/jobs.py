@@ -70,7 +70,7 @@ def run(
         value = NO_INPUT if json is None else RawJson(json)
         wait_for, moment = read_delay(delay) if delay else None, read_moment(at, "--at")
 
-    async def start(jobs: "Jobs") -> None:
+    async def start(jobs: Jobs) -> None:
         handle = await jobs.run(target, value, id=id, delay=wait_for, at=moment, priority=priority)
         await report_start(jobs, handle.id, wait=wait, as_json=as_json)
 
@@ -80,7 +80,7 @@ def run(
 def status(id: Id, as_json: AsJson = False) -> None:
     """Show where a job is. Exits 1 if it failed or was cancelled."""
 
-    async def show(jobs: "Jobs") -> None:
+    async def show(jobs: Jobs) -> None:
         found = await jobs.status(id)
         if as_json:
             print_json(found)
@@ -106,7 +106,7 @@ def list_(
     """List jobs, newest first."""
     _load_code(as_json)
 
-    async def show(jobs: "Jobs") -> None:
+    async def show(jobs: Jobs) -> None:
         first, last = read_past(since, "--since"), read_past(until, "--until")
         listed = jobs.list(name=name, state=state, since=first, until=last, limit=limit)
         found = sorted([job async for job in listed], key=lambda job: job.created_at, reverse=True)
@@ -167,7 +167,7 @@ def resume(
     from resilience._internal.codec import codec_for
     from resilience.jobs import messages
 
-    async def send(jobs: "Jobs") -> None:
+    async def send(jobs: Jobs) -> None:
         json, wait = read_json(payload), read_delay(delay)
         value = None if json is None else messages.decode(codec_for(Any), json, "the payload")
         await jobs.resume(id, bookmark, value, delay=wait)
@@ -188,7 +188,7 @@ def cancel(
 ) -> None:
     """Ask a job to stop. One that has ended is left as it is."""
 
-    async def ask(jobs: "Jobs") -> None:
+    async def ask(jobs: Jobs) -> None:
         await jobs.cancel(id, force=force)
         status = await jobs.status(id)
         if as_json:
@@ -216,7 +216,7 @@ def retry(
     from resilience.cli.following import report_start
     from resilience.cli.retrying import retry_failed
 
-    async def start(jobs: "Jobs") -> None:
+    async def start(jobs: Jobs) -> None:
         if failed and not (id or wait):
             first = read_past(since, "--since")
             await retry_failed(jobs, name, first, known, dry_run=dry_run, as_json=as_json)

@@ -22,7 +22,7 @@ def print_rows(rows: Sequence[Sequence[object]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def print_json(value: object) -> None:

@@ -31,7 +31,7 @@ def list_(as_json: AsJson = False) -> None:
 
     declared = _declared(as_json)
 
-    async def show(jobs: "Jobs") -> None:
+    async def show(jobs: Jobs) -> None:
         found = await overview(jobs, declared)
         if as_json:
             print_json(found)
@@ -65,7 +65,7 @@ def sync(
 
     declared = _declared(as_json)
 
-    async def apply(jobs: "Jobs") -> None:
+    async def apply(jobs: Jobs) -> None:
         if declared is None:  # or a prune from the wrong folder would delete them all
             raise SetupError("[worker] modules hold nothing here; run this in the worker's folder")
         client, queue = await jobs.temporal_client(), jobs.task_queue
@@ -128,7 +128,7 @@ def preview(
         print_rows([(f"{firing:%a %Y-%m-%d %H:%M:%S %Z}",) for firing in firings[1:]])
 
 
-def _declared(as_json: bool) -> "list[Declared] | None":
+def _declared(as_json: bool) -> list[Declared] | None:
     """None in a folder with no code, where there is no telling."""
     from resilience import settings
     from resilience.cli.targets import startable
@@ -142,7 +142,7 @@ def _declared(as_json: bool) -> "list[Declared] | None":
 def _operate(name: str, operation: str, done: str, as_json: bool) -> None:
     from resilience.jobs.client.schedule_overview import operate
 
-    async def work(jobs: "Jobs") -> None:
+    async def work(jobs: Jobs) -> None:
         await operate(jobs, name, operation)
         print_json({name: done}) if as_json else print_rows([(name, done)])
 

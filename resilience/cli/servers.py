@@ -76,7 +76,7 @@ def _start_local_stack(cleanup: ExitStack, *, with_postgres: bool) -> None:
         print(f"PostgreSQL  {hide_secrets(url)} (in full: {LOCAL_FOLDER}/stack.json)", flush=True)
 
 
-async def _work(found: "Found", queues: list[str], cleanup: ExitStack) -> None:
+async def _work(found: Found, queues: list[str], cleanup: ExitStack) -> None:
     import asyncio
 
     from resilience.worker.runner import run_worker

@@ -29,7 +29,7 @@ def startable() -> dict[str, Any]:
     try:
         with redirect_stdout(sys.stderr):  # a module may print as it loads
             return discover().startable
-    except (SettingsError, SetupError):
+    except SettingsError, SetupError:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

@@ -49,7 +49,7 @@ class PostgresServer(Server):
         shutil.rmtree(self._home.resolve(), ignore_errors=True)
         self._home.unlink(missing_ok=True)
 
-    def follow(self, primary: "PostgresServer") -> None:
+    def follow(self, primary: PostgresServer) -> None:
         """Start again as a standby, from a new copy of `primary`. Both need the same password."""
         self.erase()
         self._make_home()

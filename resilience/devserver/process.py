@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from signal import Signals
 from time import monotonic, sleep
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 from weakref import WeakSet
 
 from resilience.errors import SetupError
@@ -48,8 +48,6 @@ class Port:
         self._claim.close()
 
 
-_File = TypeVar("_File", FileIO, socket.socket)
-
 _kept_from_forks: WeakSet[FileIO | socket.socket] = WeakSet()
 
 
@@ -74,7 +72,7 @@ def try_lock(file: FileIO, timeout: float) -> bool:
             return True
 
 
-def keep_from_forks(file: _File) -> _File:
+def keep_from_forks[File: (FileIO, socket.socket)](file: File) -> File:
     """Close `file` in forked children, which would hold its lock, pipe or port after we die."""
     _kept_from_forks.add(file)
     return file

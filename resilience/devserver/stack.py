@@ -111,7 +111,7 @@ class LocalStack:
         record = self.folder / "ports.json"
         try:
             remembered = json.loads(record.read_text())
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             remembered = {}
         customary = _CUSTOMARY_PORTS if self._kept_folder else {}
         ports = {}

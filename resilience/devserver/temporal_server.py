@@ -101,7 +101,7 @@ class TemporalServer(Server):
                 == HTTPStatus.NOT_FOUND
                 and _status(self._ui_port, "/") == HTTPStatus.OK
             )
-        except (OSError, HTTPException):
+        except OSError, HTTPException:
             return False
 
 

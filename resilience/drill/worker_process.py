@@ -15,7 +15,7 @@ from resilience._internal.credentials import hide_secrets
 from resilience.devserver.process import TetheredProcess
 from resilience.errors import SetupError
 
-Event = dict[str, Any]
+type Event = dict[str, Any]
 
 START_TIMEOUT = 90.0
 

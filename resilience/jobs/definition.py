@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from types import FunctionType
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from pydantic import PydanticUserError
 from temporalio import workflow
@@ -30,19 +30,17 @@ from resilience.postgres.adapters import Isolation, Transaction
 from resilience.retry.decorator import in_django_transaction, is_async
 from resilience.telemetry import log
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 MAX_QUICK_TIMEOUT = 10
 NAME = re.compile(r"(?!resilience\.)\w[\w.-]{0,99}")
 
-defined: dict[str, "Job"] = {}
+defined: dict[str, Job] = {}
 """Every job that this process has imported, by where it was defined."""
 
 
 @overload
-def job(function: F, /) -> F: ...
+def job[F: Callable[..., Any]](function: F, /) -> F: ...
 @overload
-def job(
+def job[F: Callable[..., Any]](
     *,
     name: str | None = None,
     timeout: DurationLike = "10m",
@@ -91,7 +89,7 @@ def job(function: Any = None, /, **options: Any) -> Any:
     return function
 
 
-def _for_direct_calls(job: "Job") -> Callable[..., Any]:
+def _for_direct_calls(job: Job) -> Callable[..., Any]:
     """A test or a view may call a job. It then runs once, but has `atomic` and `idempotency_key`."""
     function = in_django_transaction(job.function, job.atomic, job.isolation)
 
@@ -162,7 +160,7 @@ class Job:
         self.uses_postgres = self.has_transaction or self.lock is not None
 
     @staticmethod
-    def of(thing: object) -> "Job | None":
+    def of(thing: object) -> Job | None:
         return vars(thing).get(JOB) if isinstance(thing, FunctionType | type) else None
 
     @property

@@ -7,7 +7,7 @@ from base64 import urlsafe_b64encode
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
@@ -19,8 +19,6 @@ from resilience._internal.codec import Codec, codec_for
 from resilience.errors import InvalidInput, UnreadablePayload
 from resilience.jobs.status import Failure, Progress
 from resilience.telemetry.redaction import describe_error
-
-T = TypeVar("T")
 
 MAX_JSON = 2**20
 """Of an input or a result. Temporal's own limit is twice this, and going over it wedges a job."""
@@ -259,7 +257,7 @@ def is_packed(value: RawValue) -> bool:
     return _KIND in value.payload.metadata
 
 
-def unpack(kind: type[T], value: RawValue) -> T:
+def unpack[T](kind: type[T], value: RawValue) -> T:
     message: T = codec_for(kind).decode(value.payload.data)
     return message
 

@@ -5,50 +5,46 @@
 """
 
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Concatenate, Protocol, TypeAlias, TypeVar
+from typing import Any, Concatenate, Protocol
 
 from resilience.jobs.target import Target
 
-V = TypeVar("V")
-T = TypeVar("T")
-_R = TypeVar("_R", covariant=True)
 
-
-class _TakesDb(Protocol[_R]):
+class _TakesDb[T](Protocol):
     """A job that can be called with only `db`."""
 
-    def __call__(self, *, db: Any) -> _R: ...
+    def __call__(self, *, db: Any) -> T: ...
 
 
-class _TakesContext(Protocol[_R]):
+class _TakesContext[T](Protocol):
     """A job that can be called with only `context`."""
 
-    def __call__(self, *, context: Any) -> _R: ...
+    def __call__(self, *, context: Any) -> T: ...
 
 
-class _TakesBoth(Protocol[_R]):
+class _TakesBoth[T](Protocol):
     """A job that can be called with only `db` and `context`."""
 
-    def __call__(self, *, db: Any, context: Any) -> _R: ...
+    def __call__(self, *, db: Any, context: Any) -> T: ...
 
 
-class _BeginsWithDb(Protocol[_R]):
+class _BeginsWithDb[T](Protocol):
     """A job whose input comes after `db`."""
 
-    def __call__(self, db: Any, *args: Any, **kwargs: Any) -> _R: ...
+    def __call__(self, db: Any, *args: Any, **kwargs: Any) -> T: ...
 
 
-class _BeginsWithContext(Protocol[_R]):
+class _BeginsWithContext[T](Protocol):
     """A job whose input comes after `context`."""
 
-    def __call__(self, context: Any, *args: Any, **kwargs: Any) -> _R: ...
+    def __call__(self, context: Any, *args: Any, **kwargs: Any) -> T: ...
 
 
-Async: TypeAlias = Coroutine[Any, Any, T]
-Untyped: TypeAlias = str | type | Target
+type Async[T] = Coroutine[Any, Any, T]
+type Untyped = str | type | Target
 """A name, a workflow or a class."""
-NoInput: TypeAlias = Callable[[], T] | _TakesDb[T] | _TakesContext[T] | _TakesBoth[T]
-OneInput: TypeAlias = Callable[Concatenate[V, ...], T]
-LateInput: TypeAlias = _BeginsWithDb[T] | _BeginsWithContext[T]
-Several: TypeAlias = Callable[Concatenate[Any, Any, ...], T]
-Named: TypeAlias = Mapping[str, Any]
+type NoInput[T] = Callable[[], T] | _TakesDb[T] | _TakesContext[T] | _TakesBoth[T]
+type OneInput[V, T] = Callable[Concatenate[V, ...], T]
+type LateInput[T] = _BeginsWithDb[T] | _BeginsWithContext[T]
+type Several[T] = Callable[Concatenate[Any, Any, ...], T]
+type Named = Mapping[str, Any]

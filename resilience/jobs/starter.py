@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from temporalio.client import Client, StartWorkflowInput
 from temporalio.common import WorkflowIDReusePolicy
@@ -23,8 +23,6 @@ from resilience.temporal.connection import (
     suppress_not_found,
 )
 from resilience.temporal.starting import may_start_eagerly, rehearse, with_headers
-
-T = TypeVar("T")
 
 Operation = Literal["run", "resume", "enqueue", "cancel", "retry", "status"]
 
@@ -127,7 +125,7 @@ class Starter:
         return False
 
 
-async def with_retries(operation: Operation, call: Callable[[], Awaitable[T]]) -> T:
+async def with_retries[T](operation: Operation, call: Callable[[], Awaitable[T]]) -> T:
     """Retry `call` as the job named `operation`."""
     answer: T | JobError | UnreadablePayload = await _RETRIED[operation](call)
     if isinstance(answer, JobError | UnreadablePayload):

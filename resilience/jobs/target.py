@@ -44,7 +44,7 @@ class _WorkflowCodec(Codec):
         json = text if isinstance(text, str) else text.decode()
         try:
             return self._converter.from_payload(messages.raw(json).payload, self.annotation)
-        except (TypeError, RuntimeError):
+        except TypeError, RuntimeError:
             return super().decode(text)  # whose error does not quote the value
 
 
@@ -61,10 +61,10 @@ class Target:
     lock: KeyTemplate | None = None
     fairness: KeyTemplate | None = None
     options: StartOptions = field(default_factory=StartOptions)
-    job: "Job | None" = None
+    job: Job | None = None
 
     @classmethod
-    def of(cls, thing: Any) -> "Target":
+    def of(cls, thing: Any) -> Target:
         if isinstance(thing, cls):
             return thing
         if isinstance(thing, str):

@@ -116,7 +116,7 @@ class Policy(Table):
     def max_attempts(self) -> int:
         return self.max_retries + 1 if self.enabled else 1
 
-    def overruled_by(self, other: "Policy") -> Self:
+    def overruled_by(self, other: Policy) -> Self:
         """This policy, with the keys that were given to `other`.
 
         An `initial_delay` is never cut short by a `max_delay` that is weaker than it.

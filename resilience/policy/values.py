@@ -75,7 +75,7 @@ def _items(value: object) -> object:
         if value.lstrip().startswith("["):
             try:
                 return json.loads(value)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 raise ValueError('should be a list, such as ["a", "b"] or a,b') from None
         return [item.strip() for item in value.split(",") if item.strip()]
     return value if isinstance(value, list | tuple | set | frozenset) else [value]

@@ -40,9 +40,9 @@ _REFUSALS: dict[str | None, tuple[type[Exception], str]] = {
     ),
 }
 
-_turns: "WeakValueDictionary[tuple[object, str], FairSemaphore]" = WeakValueDictionary()
+_turns: WeakValueDictionary[tuple[object, str], FairSemaphore] = WeakValueDictionary()
 _turns_mutex = threading.Lock()
-_held: ContextVar[tuple["AdvisoryLock", ...]] = ContextVar("held", default=())
+_held: ContextVar[tuple[AdvisoryLock, ...]] = ContextVar("held", default=())
 """The locks that this task or thread is inside, which it may take again."""
 
 
@@ -52,7 +52,7 @@ def advisory_lock(
     *,
     timeout: DurationLike | None = None,
     shared: bool = False,
-) -> "AdvisoryLock":
+) -> AdvisoryLock:
     """Hold a PostgreSQL advisory lock for a `with` block (`async with` on an AsyncConnection).
 
     Raises `LockTimeout` if it isn't free within `timeout`; with none, it waits for as long as it

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+from typing import Any, ClassVar, Concatenate, Self, cast
 
 from psycopg import AsyncConnection, Connection
 
@@ -14,17 +14,12 @@ from resilience.postgres.keys import LockKey
 from resilience.postgres.lease import Lease
 from resilience.postgres.store import Store
 
-P = ParamSpec("P")
-T = TypeVar("T")
-C = TypeVar("C")
-L = TypeVar("L", "AsyncLock", "Lock")
-
 # The annotation of the work's first parameter chooses its client.
-AsyncWork = Callable[Concatenate[Any, P], Awaitable[T]]
-Work = Callable[Concatenate[Any, P], T]
+type AsyncWork[**P, T] = Callable[Concatenate[Any, P], Awaitable[T]]
+type Work[**P, T] = Callable[Concatenate[Any, P], T]
 
 
-class _Held(Generic[C]):
+class _Held[C]:
     """What the sync and async forms of a held lock share."""
 
     def __init__(self, store: Store, lease: Lease) -> None:
@@ -45,7 +40,7 @@ class _Held(Generic[C]):
 class AsyncLock(_Held[AsyncConnection[Any]]):
     """A lock that `AsyncDatabase.lock` holds."""
 
-    async def once(
+    async def once[**P, T](
         self, key: str, work: AsyncWork[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """`AsyncDatabase.once`, on the lock's own connection."""
@@ -55,7 +50,7 @@ class AsyncLock(_Held[AsyncConnection[Any]]):
 class Lock(_Held[Connection[Any]]):
     """A lock that `Database.lock` holds."""
 
-    def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def once[**P, T](self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """`Database.once`, on the lock's own connection."""
         once = self._store.once(key, work, args, kwargs, self._lease, is_async=False)
         return cast(T, run_blocking(once))
@@ -83,7 +78,7 @@ class _Lazy:
             store.close()
 
     @async_context_manager
-    async def _lock(
+    async def _lock[L: (AsyncLock, Lock)](
         self,
         kind: type[L],
         key: LockKey,
@@ -128,7 +123,7 @@ class AsyncDatabase(_Lazy):
         """
         return self._lock(AsyncLock, key, timeout, shared, cancel_on_loss)
 
-    async def once(
+    async def once[**P, T](
         self, key: str, work: AsyncWork[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Run `work(connection, ...)` in a transaction that commits once for `key`.
@@ -168,7 +163,7 @@ class Database(_Lazy):
     ) -> AbstractContextManager[Lock]:
         return Blocking(self._lock(Lock, key, timeout, shared, cancel_on_loss))
 
-    def once(self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def once[**P, T](self, key: str, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return cast(T, run_blocking(self._store.once(key, work, args, kwargs, is_async=False)))
 
     def close(self) -> None:

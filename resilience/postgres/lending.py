@@ -133,7 +133,7 @@ class PooledConnection(RawConnection):
         pgconn, connection.pgconn = connection.pgconn, DETACHED
         return cls(pgconn, baseline, is_async=is_async)
 
-    def for_next_user(self, *, is_async: bool) -> "PooledConnection":
+    def for_next_user(self, *, is_async: bool) -> PooledConnection:
         if not self.was_lent and is_async == self.is_async:
             return self
         successor = self.taking_over(self.connection, self.baseline, is_async=is_async)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from copy import copy
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from resilience._internal.sync_bridge import run_blocking
@@ -18,8 +18,7 @@ from resilience.postgres.lending import PooledConnection
 from resilience.postgres.link import READ_COMMITTED
 from resilience.postgres.raw import ANSWER_TIMEOUT
 
-T = TypeVar("T")
-Query = Callable[[PooledConnection], Awaitable[T]]
+type Query[T] = Callable[[PooledConnection], Awaitable[T]]
 
 LEASE = 15
 RENEW_EVERY = 3.0
@@ -95,7 +94,7 @@ class SharedLimits:
 
         return self._submit(book)
 
-    def _submit(
+    def _submit[T](
         self, query: Query[T], when_done: Callable[[Future[T]], None] = lambda _: None
     ) -> Future[T]:
         future = Future[T]()
@@ -143,7 +142,7 @@ class SharedLimits:
                     if (waiting := self._queries.get_nowait()[1]).set_running_or_notify_cancel():
                         waiting.set_exception(copy(error))
 
-    async def _run(self, query: Query[T]) -> T:
+    async def _run[T](self, query: Query[T]) -> T:
         if self._session and self._session.is_lost:
             self._disconnect()
         if self._session is None:

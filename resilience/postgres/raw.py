@@ -35,7 +35,7 @@ CLEANUP_TIMEOUT = 1.5
 
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
-_closed_while_idle: "WeakSet[PGconn]" = WeakSet()
+_closed_while_idle: WeakSet[PGconn] = WeakSet()
 
 
 class NoAnswer(OperationalError):

@@ -287,7 +287,7 @@ class Store:
                 yield sqlalchemy.on_our_connection(session, once.transaction)
 
     @cached_property
-    def _sessionmaker(self) -> "Source":
+    def _sessionmaker(self) -> Source:
         from resilience.postgres.adapters.sqlalchemy import Source
 
         try:
@@ -306,7 +306,7 @@ class Store:
         self._same_database.add(origin)
 
 
-_annotations: "WeakKeyDictionary[Any, tuple[Transaction, Codec]]" = WeakKeyDictionary()
+_annotations: WeakKeyDictionary[Any, tuple[Transaction, Codec]] = WeakKeyDictionary()
 
 
 def _read_annotations(work: Callable[..., Any]) -> tuple[Transaction, Codec]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, Unpack, cast, overload
+from typing import Any, Unpack, cast, overload
 
 from resilience.attempts.config import RetryConfig
 from resilience.policy.policy import RetryKeys
@@ -13,8 +13,6 @@ from resilience.temporal.body import Body
 from resilience.temporal.sdk_internals import ACTIVITY, hide_parameter
 
 _MARK = "__resilience_retries__"
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Options(RetryKeys, total=False):
@@ -26,9 +24,9 @@ class Options(RetryKeys, total=False):
 
 
 @overload
-def resilient(function: F, /, **options: Unpack[Options]) -> F: ...
+def resilient[F: Callable[..., Any]](function: F, /, **options: Unpack[Options]) -> F: ...
 @overload
-def resilient(**options: Unpack[Options]) -> Callable[[F], F]: ...
+def resilient[F: Callable[..., Any]](**options: Unpack[Options]) -> Callable[[F], F]: ...
 def resilient(function: Any = None, /, **options: Any) -> Any:
     """Retry a function's transient faults, with backoff and jitter. Other errors pass at once.
 
@@ -59,7 +57,7 @@ def resilient(function: Any = None, /, **options: Any) -> Any:
     return wrapper
 
 
-def ours(function: F, name: str, **keys: Unpack[RetryKeys]) -> F:
+def ours[F: Callable[..., Any]](function: F, name: str, **keys: Unpack[RetryKeys]) -> F:
     """Retry a call of our own. The resources and the hook in `[retry]` are for users' work."""
     keys["uses"], keys["on_give_up"] = (), None
     return resilient(function, name=name, **keys)
@@ -70,7 +68,9 @@ def parts_of(function: object) -> tuple[RetryConfig, Body] | None:
     return getattr(function, _MARK, None)
 
 
-def in_django_transaction(function: F, atomic: bool | str, isolation: str | None) -> F:
+def in_django_transaction[F: Callable[..., Any]](
+    function: F, atomic: bool | str, isolation: str | None
+) -> F:
     """For a direct call of `atomic` work, which has a transaction but no receipt."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

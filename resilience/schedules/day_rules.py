@@ -8,7 +8,7 @@ from dataclasses import replace
 from resilience.schedules.calendars import WEEKDAYS, Calendar
 
 # (the month's length, the weekday of its 1st) -> a day, which the month may turn out not to have
-DayRule = Callable[[int, int], int]
+type DayRule = Callable[[int, int], int]
 
 _SUNDAY, _SATURDAY = 0, 6
 _MONTHS_OF_LENGTH = {30: {4, 6, 9, 11}, 31: {1, 3, 5, 7, 8, 10, 12}}

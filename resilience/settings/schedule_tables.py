@@ -69,7 +69,7 @@ class ScheduleTable(Table):
     def triggers(self) -> list[str]:
         return [key for key in TRIGGERS if getattr(self, key) is not None]
 
-    def overruled_by(self, other: "ScheduleTable") -> Self:
+    def overruled_by(self, other: ScheduleTable) -> Self:
         given = {key: getattr(other, key) for key in other.model_fields_set}
         cleared = dict.fromkeys(TRIGGERS if other.triggers else ())
         parameters = self.parameters | other.parameters

@@ -104,10 +104,10 @@ class Redacted:
     type: str
     message: str
     traceback: TracebackType | None
-    cause: "Redacted | None"
+    cause: Redacted | None
 
     @classmethod
-    def of(cls, error: BaseException, arguments: object = (), depth: int = 1) -> "Redacted":
+    def of(cls, error: BaseException, arguments: object = (), depth: int = 1) -> Redacted:
         arguments = searchable(arguments)
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         if isinstance(error, BaseExceptionGroup):

@@ -73,7 +73,7 @@ class WorkerState:
             self._on_close.append(monitor.close)
 
     @property
-    def store(self) -> "Store":
+    def store(self) -> Store:
         from resilience.postgres.store import Store
 
         with self._mutex:
@@ -136,7 +136,7 @@ def durable_stages(attempt: Attempt) -> list[Stage]:
     return [_with_context, *hook, pipeline.report, pipeline.classify]
 
 
-async def _with_django(budget: "Budget", is_async: bool, _: Attempt, proceed: Proceed) -> Outcome:
+async def _with_django(budget: Budget, is_async: bool, _: Attempt, proceed: Proceed) -> Outcome:
     async with budget.attempt(is_async=is_async):
         return await proceed()
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Awaitable, Generator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio.client import Plugin
 from temporalio.envconfig import ClientConfig
@@ -15,8 +15,6 @@ from resilience import settings
 from resilience._internal.credentials import hide_secrets
 from resilience.errors import SettingsError
 from resilience.policy.values import load
-
-T = TypeVar("T")
 
 PLUGIN_NAME = "resilience"
 _runtimes: dict[int, Runtime] = {}  # by process id
@@ -89,7 +87,7 @@ def suppress_not_found() -> Generator[None]:
             raise
 
 
-async def if_found(call: Awaitable[T]) -> T | None:
+async def if_found[T](call: Awaitable[T]) -> T | None:
     """The answer to a call, or None if Temporal does not have what it names."""
     with suppress_not_found():
         return await call

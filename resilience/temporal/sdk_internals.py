@@ -15,7 +15,7 @@ ACTIVITY = "__temporal_activity_definition"
 WORKFLOW = "__temporal_workflow_definition"
 """The same for `@workflow.defn`: `name`, `cls`, `run_fn`, `arg_types` and `ret_type`."""
 
-RecordHeartbeat = Callable[[bytes, Sequence[Any]], None]
+type RecordHeartbeat = Callable[[bytes, Sequence[Any]], None]
 
 
 def heartbeat_recorder(worker: Any) -> RecordHeartbeat:

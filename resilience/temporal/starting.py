@@ -21,7 +21,7 @@ from resilience.telemetry.tracing import is_tracing_interceptor
 Headers = Mapping[str, Payload]
 
 _TRACE_HEADERS = ("_tracer-data",)
-_eager_queues: "WeakKeyDictionary[ServiceClient, dict[str, bool]]" = WeakKeyDictionary()
+_eager_queues: WeakKeyDictionary[ServiceClient, dict[str, bool]] = WeakKeyDictionary()
 
 
 def note_worker(client: Client, task_queue: str, *, is_versioned: bool) -> None:

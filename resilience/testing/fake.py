@@ -55,7 +55,7 @@ class StartedJob:
 class FakeJobs:
     """What `fake_jobs` gives its block."""
 
-    def __init__(self, service: "_FakeService") -> None:
+    def __init__(self, service: _FakeService) -> None:
         self._service = service
         self.started = service.started
         """A `StartedJob` for each job and map item, in order. One that was started twice under one id

@@ -39,7 +39,7 @@ class LocalRunner:
         """So that no test finds the receipts of another."""
         self._known: dict[str, Job] = {}
 
-    def new_run(self, job: Submission, default_queue: str, step: str | None) -> "LocalRun":
+    def new_run(self, job: Submission, default_queue: str, step: str | None) -> LocalRun:
         name = job.target.name
         imported = (each for each in defined.values() if each.name == name)
         if definition := job.target.job or self._known.get(name) or next(imported, None):

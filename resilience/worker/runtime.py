@@ -206,6 +206,6 @@ def _versioning(config: WorkerConfig) -> VersioningBehavior:
     return unspecified
 
 
-async def _cancel(task: "asyncio.Task[None]") -> None:
+async def _cancel(task: asyncio.Task[None]) -> None:
     task.cancel()
     await asyncio.wait([task], timeout=1)

@@ -28,7 +28,7 @@ def rows(rows):
     return lambda: len(rows())
 
 
-async def insert(connection, n=1) -> "list[Receipt]":
+async def insert(connection, n=1) -> "list[Receipt]":  # noqa: UP037
     await maybe_await(connection.execute("INSERT INTO t VALUES (%s)", [n]))
     return [RECEIPT]
 

@@ -174,7 +174,7 @@ class Host(AsyncExitStack):
 async def _described(outcome):
     try:
         return await outcome
-    except (JobCancelled, asyncio.CancelledError):
+    except JobCancelled, asyncio.CancelledError:
         return CANCELLED
     except JobFailed as failure:
         return Failed(failure.error_type, failure.message)

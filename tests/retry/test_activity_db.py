@@ -45,7 +45,7 @@ def first(db: Connection, order: Order) -> int:
 
 @activity.defn
 @resilient
-def named(order: Order, *, db: "Connection") -> int:
+def named(order: Order, *, db: "Connection") -> int:  # noqa: UP037
     return insert(db, order)
 
 

@@ -14,7 +14,7 @@ from resilience._internal.codec.records import fields_of, is_record
 _SCALARS = frozenset({str, int, bool, bytes, type(None)})
 _PLAIN = (str, int, float, bytes, list, dict, set, type(None))
 
-Coerce = Callable[[Any, Any], Any]
+type Coerce = Callable[[Any, Any], Any]
 """Converts a value to an annotation's type, or raises `ValueError`."""
 
 
@@ -25,7 +25,7 @@ class Difference:
     what: str
     path: tuple[object, ...] = ()
 
-    def under(self, step: object) -> "Difference":
+    def under(self, step: object) -> Difference:
         return Difference(self.what, (step, *self.path))
 
     def __str__(self) -> str:

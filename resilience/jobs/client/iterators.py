@@ -5,14 +5,12 @@ from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import Future
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 AT_A_TIME = 100
 
 
-class CallerIterable(Generic[T]):
+class CallerIterable[T]:
     """An async iterable, whose items are pulled by the thread that calls `serve`."""
 
     def __init__(self, items: Iterable[T]) -> None:
@@ -37,7 +35,7 @@ class CallerIterable(Generic[T]):
                 yield item
 
 
-class ReadAhead(Generic[T]):
+class ReadAhead[T]:
     """Gives whatever an async iterator has ready, but waits only for one item."""
 
     def __init__(self, items: AsyncIterator[T]) -> None:

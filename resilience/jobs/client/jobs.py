@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from functools import partial
-from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from temporalio.client import Client
 
@@ -32,11 +32,8 @@ from resilience.jobs.target import NO_INPUT, Target
 from resilience.postgres.adapters.callers import caller_for
 from resilience.temporal.connection import client_plugins
 
-T = TypeVar("T")
-V = TypeVar("V")
-
 Delay = DurationLike | None
-Items: TypeAlias = Iterable[V] | AsyncIterable[V]
+type Items[V] = Iterable[V] | AsyncIterable[V]
 
 
 class EnqueueOptions(RunOptions, total=False):
@@ -45,11 +42,11 @@ class EnqueueOptions(RunOptions, total=False):
     connection: Any
 
 
-class JobHandle(Generic[T]):
+class JobHandle[T]:
     """A job that has been started, as `run` and `enqueue` return it."""
 
     def __init__(
-        self, jobs: "Jobs", id: str, target: Target | None, *, enqueued: bool = False
+        self, jobs: Jobs, id: str, target: Target | None, *, enqueued: bool = False
     ) -> None:
         self.id = id
         """The job's id."""
@@ -85,7 +82,7 @@ class JobHandle(Generic[T]):
         """Ask the job to stop, as `Jobs.cancel` does."""
         await self._jobs.cancel(self.id, force=force)
 
-    async def retry(self) -> "JobHandle[T]":
+    async def retry(self) -> JobHandle[T]:
         """Start the job again where it stopped, as `Jobs.retry` does, and return the new job."""
         return JobHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)
 
@@ -139,31 +136,33 @@ class Jobs:
         self, job: Untyped, input: Any = ..., **options: Unpack[RunOptions]
     ) -> JobHandle[Any]: ...
     @overload
-    async def run(self, job: NoInput[Async[T]], **options: Unpack[RunOptions]) -> JobHandle[T]: ...
+    async def run[T](
+        self, job: NoInput[Async[T]], **options: Unpack[RunOptions]
+    ) -> JobHandle[T]: ...
     @overload
-    async def run(self, job: NoInput[T], **options: Unpack[RunOptions]) -> JobHandle[T]: ...
+    async def run[T](self, job: NoInput[T], **options: Unpack[RunOptions]) -> JobHandle[T]: ...
     @overload
-    async def run(
+    async def run[V, T](
         self, job: OneInput[V, Async[T]], input: V, **options: Unpack[RunOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def run(
+    async def run[V, T](
         self, job: OneInput[V, T], input: V, **options: Unpack[RunOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def run(
+    async def run[T](
         self, job: Several[Async[T]], input: Named, **options: Unpack[RunOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def run(
+    async def run[T](
         self, job: Several[T], input: Named, **options: Unpack[RunOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def run(
+    async def run[T](
         self, job: LateInput[Async[T]], input: Any, **options: Unpack[RunOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def run(
+    async def run[T](
         self, job: LateInput[T], input: Any, **options: Unpack[RunOptions]
     ) -> JobHandle[T]: ...
     async def run(
@@ -189,33 +188,35 @@ class Jobs:
         self, job: Untyped, input: Any = ..., **options: Unpack[EnqueueOptions]
     ) -> JobHandle[Any]: ...
     @overload
-    async def enqueue(
+    async def enqueue[T](
         self, job: NoInput[Async[T]], **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(self, job: NoInput[T], **options: Unpack[EnqueueOptions]) -> JobHandle[T]: ...
+    async def enqueue[T](
+        self, job: NoInput[T], **options: Unpack[EnqueueOptions]
+    ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(
+    async def enqueue[V, T](
         self, job: OneInput[V, Async[T]], input: V, **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(
+    async def enqueue[V, T](
         self, job: OneInput[V, T], input: V, **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(
+    async def enqueue[T](
         self, job: Several[Async[T]], input: Named, **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(
+    async def enqueue[T](
         self, job: Several[T], input: Named, **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(
+    async def enqueue[T](
         self, job: LateInput[Async[T]], input: Any, **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     @overload
-    async def enqueue(
+    async def enqueue[T](
         self, job: LateInput[T], input: Any, **options: Unpack[EnqueueOptions]
     ) -> JobHandle[T]: ...
     async def enqueue(
@@ -240,27 +241,27 @@ class Jobs:
         self, job: Untyped, items: Items[Any], **options: Unpack[MapOptions]
     ) -> MapHandle[Any]: ...
     @overload
-    async def map(
+    async def map[V, T](
         self, job: OneInput[V, Async[T]], items: Items[V], **options: Unpack[MapOptions]
     ) -> MapHandle[T]: ...
     @overload
-    async def map(
+    async def map[V, T](
         self, job: OneInput[V, T], items: Items[V], **options: Unpack[MapOptions]
     ) -> MapHandle[T]: ...
     @overload
-    async def map(
+    async def map[T](
         self, job: Several[Async[T]], items: Items[Named], **options: Unpack[MapOptions]
     ) -> MapHandle[T]: ...
     @overload
-    async def map(
+    async def map[T](
         self, job: Several[T], items: Items[Named], **options: Unpack[MapOptions]
     ) -> MapHandle[T]: ...
     @overload
-    async def map(
+    async def map[T](
         self, job: LateInput[Async[T]], items: Items[Any], **options: Unpack[MapOptions]
     ) -> MapHandle[T]: ...
     @overload
-    async def map(
+    async def map[T](
         self, job: LateInput[T], items: Items[Any], **options: Unpack[MapOptions]
     ) -> MapHandle[T]: ...
     async def map(
@@ -369,9 +370,9 @@ class Jobs:
     @overload
     def handle(self, id: str, job: Untyped | None = None) -> JobHandle[Any]: ...
     @overload
-    def handle(self, id: str, job: Callable[..., Async[T]]) -> JobHandle[T]: ...
+    def handle[T](self, id: str, job: Callable[..., Async[T]]) -> JobHandle[T]: ...
     @overload
-    def handle(self, id: str, job: Callable[..., T]) -> JobHandle[T]: ...
+    def handle[T](self, id: str, job: Callable[..., T]) -> JobHandle[T]: ...
     def handle(self, id: str, job: Any = None) -> JobHandle[Any]:
         """Return the handle of a job that was started earlier. With `job`, its result is typed."""
         return JobHandle(self, checked_id(id), None if job is None else Target.of(job))
@@ -379,9 +380,9 @@ class Jobs:
     @overload
     def map_handle(self, id: str, job: Untyped | None = None) -> MapHandle[Any]: ...
     @overload
-    def map_handle(self, id: str, job: Callable[..., Async[T]]) -> MapHandle[T]: ...
+    def map_handle[T](self, id: str, job: Callable[..., Async[T]]) -> MapHandle[T]: ...
     @overload
-    def map_handle(self, id: str, job: Callable[..., T]) -> MapHandle[T]: ...
+    def map_handle[T](self, id: str, job: Callable[..., T]) -> MapHandle[T]: ...
     def map_handle(self, id: str, job: Any = None) -> MapHandle[Any]:
         """Return the handle of a map that was started earlier. With `job`, its results are typed."""
         return MapHandle(self, checked_id(id), None if job is None else Target.of(job))

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 from resilience._internal.codec import PLAIN
 from resilience._internal.durations import DurationLike
@@ -14,11 +14,9 @@ from resilience.jobs.target import Target
 if TYPE_CHECKING:
     from resilience.jobs.client.jobs import Jobs
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Outcome(Generic[T]):
+class Outcome[T]:
     """How one item of a map ended: with a `result`, or with an `error`."""
 
     index: int
@@ -29,10 +27,10 @@ class Outcome(Generic[T]):
     """What it failed with, if it did not."""
 
 
-class MapHandle(Generic[T]):
+class MapHandle[T]:
     """A map that has been started."""
 
-    def __init__(self, jobs: "Jobs", id: str, target: Target | None) -> None:
+    def __init__(self, jobs: Jobs, id: str, target: Target | None) -> None:
         self.id = id
         """The map's id."""
         self._jobs = jobs
@@ -82,6 +80,6 @@ class MapHandle(Generic[T]):
         """Stop the running items, and begin no more."""
         await self._jobs.cancel(self.id)
 
-    async def retry(self) -> "MapHandle[T]":
+    async def retry(self) -> MapHandle[T]:
         """Start a linked map of the items that failed or never ran. They keep their indexes."""
         return MapHandle(self._jobs, (await self._jobs.retry(self.id)).id, self._target)

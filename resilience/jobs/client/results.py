@@ -78,7 +78,7 @@ class Outcomes:
         return result
 
     async def _look_for_stall(
-        self, handle: history.Handle, name: str | None, ending: "asyncio.Future[str]"
+        self, handle: history.Handle, name: str | None, ending: asyncio.Future[str]
     ) -> None:
         waited, wait = 0.0, FIRST_LOOK
         while not (await asyncio.wait([ending], timeout=wait))[0]:

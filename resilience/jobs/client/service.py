@@ -28,7 +28,7 @@ from resilience.temporal.starting import with_headers
 class Service(Backend):
     """Adds waiting, listing, maps and schedules to the operations on one job."""
 
-    stand_in: ClassVar["Service | None"] = None
+    stand_in: ClassVar[Service | None] = None
     """What every client in this process uses instead of its own, during a test."""
 
     @cached_property

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from resilience._internal.sync_bridge import await_future, run_blocking
 from resilience.jobs.client.iterators import CallerIterable, ReadAhead
@@ -20,9 +20,6 @@ from resilience.jobs.signatures import Async, LateInput, Named, NoInput, OneInpu
 from resilience.jobs.status import JobState, JobStatus, MapProgress
 from resilience.jobs.target import NO_INPUT
 from resilience.postgres.adapters.callers import caller_for
-
-V = TypeVar("V")
-T = TypeVar("T")
 
 
 class SyncJobs:
@@ -55,77 +52,79 @@ class SyncJobs:
     @overload
     def run(
         self, job: Untyped, input: Any = ..., **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[Any]": ...
+    ) -> SyncJobHandle[Any]: ...
     @overload
-    def run(self, job: NoInput[Async[T]], **options: Unpack[RunOptions]) -> "SyncJobHandle[T]": ...
+    def run[T](self, job: NoInput[Async[T]], **options: Unpack[RunOptions]) -> SyncJobHandle[T]: ...
     @overload
-    def run(self, job: NoInput[T], **options: Unpack[RunOptions]) -> "SyncJobHandle[T]": ...
+    def run[T](self, job: NoInput[T], **options: Unpack[RunOptions]) -> SyncJobHandle[T]: ...
     @overload
-    def run(
+    def run[V, T](
         self, job: OneInput[V, Async[T]], input: V, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def run(
+    def run[V, T](
         self, job: OneInput[V, T], input: V, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def run(
+    def run[T](
         self, job: Several[Async[T]], input: Named, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def run(
+    def run[T](
         self, job: Several[T], input: Named, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def run(
+    def run[T](
         self, job: LateInput[Async[T]], input: Any, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def run(
+    def run[T](
         self, job: LateInput[T], input: Any, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     def run(
         self, job: Any, input: Any = NO_INPUT, **options: Unpack[RunOptions]
-    ) -> "SyncJobHandle[Any]":
+    ) -> SyncJobHandle[Any]:
         return SyncJobHandle(self, self._call(lambda jobs: jobs.run(job, input, **options)))
 
     @overload
     def enqueue(
         self, job: Untyped, input: Any = ..., **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[Any]": ...
+    ) -> SyncJobHandle[Any]: ...
     @overload
-    def enqueue(
+    def enqueue[T](
         self, job: NoInput[Async[T]], **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(self, job: NoInput[T], **options: Unpack[EnqueueOptions]) -> "SyncJobHandle[T]": ...
+    def enqueue[T](
+        self, job: NoInput[T], **options: Unpack[EnqueueOptions]
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(
+    def enqueue[V, T](
         self, job: OneInput[V, Async[T]], input: V, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(
+    def enqueue[V, T](
         self, job: OneInput[V, T], input: V, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(
+    def enqueue[T](
         self, job: Several[Async[T]], input: Named, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(
+    def enqueue[T](
         self, job: Several[T], input: Named, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(
+    def enqueue[T](
         self, job: LateInput[Async[T]], input: Any, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     @overload
-    def enqueue(
+    def enqueue[T](
         self, job: LateInput[T], input: Any, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[T]": ...
+    ) -> SyncJobHandle[T]: ...
     def enqueue(
         self, job: Any, input: Any = NO_INPUT, **options: Unpack[EnqueueOptions]
-    ) -> "SyncJobHandle[Any]":
+    ) -> SyncJobHandle[Any]:
         if (connection := options.pop("connection", None)) is None:
             return SyncJobHandle(self, self._call(lambda jobs: jobs.enqueue(job, input, **options)))
         if (caller := caller_for(connection)).is_async:
@@ -145,34 +144,34 @@ class SyncJobs:
     @overload
     def map(
         self, job: Untyped, items: Iterable[Any], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[Any]": ...
+    ) -> SyncMapHandle[Any]: ...
     @overload
-    def map(
+    def map[V, T](
         self, job: OneInput[V, Async[T]], items: Iterable[V], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[T]": ...
+    ) -> SyncMapHandle[T]: ...
     @overload
-    def map(
+    def map[V, T](
         self, job: OneInput[V, T], items: Iterable[V], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[T]": ...
+    ) -> SyncMapHandle[T]: ...
     @overload
-    def map(
+    def map[T](
         self, job: Several[Async[T]], items: Iterable[Named], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[T]": ...
+    ) -> SyncMapHandle[T]: ...
     @overload
-    def map(
+    def map[T](
         self, job: Several[T], items: Iterable[Named], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[T]": ...
+    ) -> SyncMapHandle[T]: ...
     @overload
-    def map(
+    def map[T](
         self, job: LateInput[Async[T]], items: Iterable[Any], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[T]": ...
+    ) -> SyncMapHandle[T]: ...
     @overload
-    def map(
+    def map[T](
         self, job: LateInput[T], items: Iterable[Any], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[T]": ...
+    ) -> SyncMapHandle[T]: ...
     def map(
         self, job: Any, items: Iterable[Any], **options: Unpack[MapOptions]
-    ) -> "SyncMapHandle[Any]":
+    ) -> SyncMapHandle[Any]:
         """`items` is read in the caller's thread, where a Django query set expects to be."""
         refuse_scalars(items)
         source = CallerIterable(items)
@@ -180,12 +179,12 @@ class SyncJobs:
         return SyncMapHandle(self, handle)
 
     @overload
-    def map_handle(self, id: str, job: Untyped | None = None) -> "SyncMapHandle[Any]": ...
+    def map_handle(self, id: str, job: Untyped | None = None) -> SyncMapHandle[Any]: ...
     @overload
-    def map_handle(self, id: str, job: Callable[..., Async[T]]) -> "SyncMapHandle[T]": ...
+    def map_handle[T](self, id: str, job: Callable[..., Async[T]]) -> SyncMapHandle[T]: ...
     @overload
-    def map_handle(self, id: str, job: Callable[..., T]) -> "SyncMapHandle[T]": ...
-    def map_handle(self, id: str, job: Any = None) -> "SyncMapHandle[Any]":
+    def map_handle[T](self, id: str, job: Callable[..., T]) -> SyncMapHandle[T]: ...
+    def map_handle(self, id: str, job: Any = None) -> SyncMapHandle[Any]:
         return SyncMapHandle(self, self._started().map_handle(id, job))
 
     def schedule(
@@ -205,7 +204,7 @@ class SyncJobs:
     def cancel(self, id: str, *, force: bool = False) -> None:
         self._call(lambda jobs: jobs.cancel(id, force=force))
 
-    def retry(self, id: str) -> "SyncJobHandle[Any]":
+    def retry(self, id: str) -> SyncJobHandle[Any]:
         return SyncJobHandle(self, self._call(lambda jobs: jobs.retry(id)))
 
     def list(
@@ -223,18 +222,18 @@ class SyncJobs:
         )
 
     @overload
-    def handle(self, id: str, job: Untyped | None = None) -> "SyncJobHandle[Any]": ...
+    def handle(self, id: str, job: Untyped | None = None) -> SyncJobHandle[Any]: ...
     @overload
-    def handle(self, id: str, job: Callable[..., Async[T]]) -> "SyncJobHandle[T]": ...
+    def handle[T](self, id: str, job: Callable[..., Async[T]]) -> SyncJobHandle[T]: ...
     @overload
-    def handle(self, id: str, job: Callable[..., T]) -> "SyncJobHandle[T]": ...
-    def handle(self, id: str, job: Any = None) -> "SyncJobHandle[Any]":
+    def handle[T](self, id: str, job: Callable[..., T]) -> SyncJobHandle[T]: ...
+    def handle(self, id: str, job: Any = None) -> SyncJobHandle[Any]:
         return SyncJobHandle(self, self._started().handle(id, job))
 
     def _before_blocking_on(self, id: str) -> None:
         self._started()._backend.before_blocking_on(id)
 
-    def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+    def _iterate[T](self, items: AsyncIterator[T]) -> Iterator[T]:
         ahead = ReadAhead(items)
         try:
             while batch := self._call(lambda _: ahead.take()):
@@ -243,7 +242,7 @@ class SyncJobs:
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(ahead.stop)
 
-    def _call(
+    def _call[T](
         self,
         function: Callable[[Jobs], Awaitable[T]],
         meanwhile: Callable[[Future[T]], None] = lambda _: None,
@@ -275,7 +274,7 @@ def _serve(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
         runner.run(stop.wait())
 
 
-class SyncJobHandle(Generic[T]):
+class SyncJobHandle[T]:
     """`JobHandle` for sync code: it has the same methods, without `await`."""
 
     def __init__(self, jobs: SyncJobs, handle: JobHandle[T]) -> None:
@@ -296,11 +295,11 @@ class SyncJobHandle(Generic[T]):
     def cancel(self, *, force: bool = False) -> None:
         self._jobs.cancel(self.id, force=force)
 
-    def retry(self) -> "SyncJobHandle[T]":
+    def retry(self) -> SyncJobHandle[T]:
         return SyncJobHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))
 
 
-class SyncMapHandle(Generic[T]):
+class SyncMapHandle[T]:
     """`MapHandle` for sync code: it has the same methods, without `await`."""
 
     def __init__(self, jobs: SyncJobs, handle: MapHandle[T]) -> None:
@@ -331,5 +330,5 @@ class SyncMapHandle(Generic[T]):
     def cancel(self) -> None:
         self._jobs.cancel(self.id)
 
-    def retry(self) -> "SyncMapHandle[T]":
+    def retry(self) -> SyncMapHandle[T]:
         return SyncMapHandle(self._jobs, self._jobs._call(lambda _: self._handle.retry()))

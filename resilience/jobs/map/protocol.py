@@ -26,7 +26,7 @@ MAX_BRIEF_ITEMS = 1000
 MAX_RESULT = 2**16
 _REFUSED = '{"resilience.refused":'
 
-Item = tuple[int, str]
+type Item = tuple[int, str]
 """Its index, and its input as JSON."""
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -24,8 +24,6 @@ from resilience.postgres.adapters.callers import Row
 from resilience.telemetry import log, tracing
 from resilience.telemetry.redaction import Redacted
 from resilience.temporal.connection import is_not_found
-
-T = TypeVar("T")
 
 BATCH = 50
 SPREAD = 3.0
@@ -155,7 +153,7 @@ def _error_of(record: Record) -> Failure | None:
     return record.status.error
 
 
-async def gather_all(calls: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_all[T](calls: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but an error is raised only once all have ended."""
     outcomes: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
     for outcome in outcomes:

@@ -3,13 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from resilience.policy.faults import is_transient
 from resilience.telemetry import log
 from resilience.telemetry.redaction import Redacted
-
-T = TypeVar("T")
 
 PAUSE = 0.5
 
@@ -20,7 +17,7 @@ class Retrying:
     def __init__(self) -> None:
         self._failing: set[object] = set()
 
-    async def once(self, step: Callable[[], Awaitable[T]]) -> T:
+    async def once[T](self, step: Callable[[], Awaitable[T]]) -> T:
         """Raises the step's error, after a pause."""
         try:
             answer = await step()
@@ -33,7 +30,7 @@ class Retrying:
         self._failing.discard(step)
         return answer
 
-    async def until_done(self, step: Callable[[], Awaitable[T]]) -> T:
+    async def until_done[T](self, step: Callable[[], Awaitable[T]]) -> T:
         while True:
             with suppress(Exception):
                 return await self.once(step)

@@ -4,7 +4,6 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import TypeVar
 
 from structlog.contextvars import bind_contextvars
 from temporalio import activity
@@ -38,8 +37,6 @@ from resilience.temporal.activity_host import delay_of, place_in_line, result_of
 from resilience.temporal.connection import is_not_found
 from resilience.temporal.failures import describe_with_converter
 from resilience.temporal.heartbeats import is_cancel_requested
-
-T = TypeVar("T")
 
 REPORT_EVERY = 1.0
 MAX_REPORT = 2**18
@@ -301,7 +298,7 @@ class BatchRun:
         return True
 
 
-def _first_part(values: dict[int, T]) -> dict[int, T]:
+def _first_part[T](values: dict[int, T]) -> dict[int, T]:
     """As many as fit in one report."""
     part, size = {}, 0
     for index, value in values.items():

@@ -169,7 +169,7 @@ class JobExecutor:
                 await asyncio.wait(
                     [running, self._lost], timeout=timeout - spent, return_when="FIRST_COMPLETED"
                 )
-        except (asyncio.CancelledError, TimeoutError, LockLost):
+        except asyncio.CancelledError, TimeoutError, LockLost:
             if not await self._stop(running):
                 raise
         finally:
@@ -258,7 +258,7 @@ class JobExecutor:
             with self._mutex:
                 self._thread = None
 
-    async def _stop(self, running: "asyncio.Future[Outcome]") -> bool:
+    async def _stop(self, running: asyncio.Future[Outcome]) -> bool:
         """Stop the attempt, unless it is committing. Returns whether it succeeded after all."""
         running.add_done_callback(lambda future: future.cancelled() or future.exception())
         self._context.cancellation.set()
@@ -270,7 +270,7 @@ class JobExecutor:
             await asyncio.wait([running], timeout=CANCEL_AGAIN_AFTER)
         return running.done() and not running.cancelled() and running.exception() is None
 
-    async def _stop_thread(self, running: "asyncio.Future[Outcome]") -> None:
+    async def _stop_thread(self, running: asyncio.Future[Outcome]) -> None:
         await asyncio.wait([running], timeout=FLAG_GRACE)
         with self._mutex:
             if thread := self._thread:

@@ -17,7 +17,7 @@ from resilience.postgres.adapters.callers import Row
 from resilience.telemetry.events import job_ended
 from resilience.temporal.activity_host import delay_of
 
-Change = dict[str, Any]
+type Change = dict[str, Any]
 
 MAX_WRITE = 200
 
@@ -31,7 +31,7 @@ class ClaimedRow:
     lineage: Lineage
     context: JobContext
     attempt: Attempt
-    task: "asyncio.Task[None]" = field(init=False)
+    task: asyncio.Task[None] = field(init=False)
     _shown: object = field(default=(None, None, None), init=False)
 
     def running(self) -> Change:

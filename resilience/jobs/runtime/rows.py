@@ -168,7 +168,7 @@ class RowsRun:
             await self._table.write("give_back", batch=self._id, known=known)
             self._has_unknown = False
 
-    def _begin_all(self, claiming: "asyncio.Future[list[Row]]") -> None:
+    def _begin_all(self, claiming: asyncio.Future[list[Row]]) -> None:
         for row in () if claiming.cancelled() or claiming.exception() else claiming.result():
             job, lineage, id = self._rows.names[row["name"]], lineage_of(row), row["id"]
             context = JobContext(id, job.name, lineage.attempt, shared=self._capacity.shared)
@@ -245,7 +245,7 @@ class RowsRun:
             self._live.discard(claimed)
         self._writer.add(claimed.row["id"], change)
 
-    def _end(self, claimed: ClaimedRow, task: "asyncio.Task[None]") -> None:
+    def _end(self, claimed: ClaimedRow, task: asyncio.Task[None]) -> None:
         """A row with no outcome was stopped. If it was cancelled, the table knows that."""
         self._note_moved(claimed)
         if claimed in self._live:

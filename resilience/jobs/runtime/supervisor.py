@@ -40,7 +40,7 @@ class _Activity:
     """An activity that is running, or whose outcome Temporal may not have."""
 
     beat: Heartbeat
-    task: "asyncio.Task[RawValue]"
+    task: asyncio.Task[RawValue]
     began: float = field(default_factory=monotonic)
     ended: float = 0
     signal_at: float = 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import time
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict
 
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
@@ -20,12 +20,10 @@ from resilience.schedules.triggers import Trigger, checked_trigger, refusal
 from resilience.settings.schedule_tables import ScheduleTable
 from resilience.settings.tables import fold
 
-T = TypeVar("T")
-
 _MARK = "__resilience_schedules__"
 
 
-def schedule(name: str | None = None, **keys: Any) -> Callable[[T], T]:
+def schedule[T](name: str | None = None, **keys: Any) -> Callable[[T], T]:
     """Declare a schedule beside its job or workflow: `@schedule(at="2:30", timezone="Europe/Berlin")`.
 
     `keys` are those of `[schedules.NAME]`, which overrules them. `name` defaults to the job's.

@@ -127,7 +127,7 @@ def stop_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-async def despite_cancellation(task: "asyncio.Future[Any]") -> Any:
+async def despite_cancellation(task: asyncio.Future[Any]) -> Any:
     while not task.done():
         try:
             await workflow.wait([task])

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any, TypeVar, get_args, overload
+from typing import Any, get_args, overload
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -14,11 +14,9 @@ from resilience.errors import InvalidInput
 from resilience.jobs import messages
 from resilience.jobs.messages import Resumption
 
-T = TypeVar("T")
-
 
 @overload
-async def bookmark(name: str, kind: type[T], *, timeout: DurationLike | None = None) -> T: ...
+async def bookmark[T](name: str, kind: type[T], *, timeout: DurationLike | None = None) -> T: ...
 @overload
 async def bookmark(name: str, kind: Any = ..., *, timeout: DurationLike | None = None) -> Any: ...
 async def bookmark(name: str, kind: Any = Any, *, timeout: DurationLike | None = None) -> Any:

@@ -1,7 +1,7 @@
 """`run_job`: a job as a child of a user's workflow."""
 
 import asyncio
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from temporalio import workflow
 from temporalio.common import RawValue, WorkflowIDReusePolicy
@@ -17,10 +17,6 @@ from resilience.jobs.options import ChildOptions, new_id, refuse_unknown, starta
 from resilience.jobs.outcomes import failure_of, is_cancelled, real_cause
 from resilience.jobs.signatures import Async, LateInput, Named, NoInput, OneInput, Several, Untyped
 from resilience.jobs.target import NO_INPUT, Target
-
-T = TypeVar("T")
-V = TypeVar("V")
-
 
 # Any error but one of Temporal's own would have the workflow's task retried for ever.
 
@@ -50,21 +46,27 @@ class _Conflict(ApplicationError, JobConflict):
 @overload
 async def run_job(job: Untyped, input: Any = ..., **options: Unpack[ChildOptions]) -> Any: ...
 @overload
-async def run_job(job: NoInput[Async[T]], **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[T](job: NoInput[Async[T]], **options: Unpack[ChildOptions]) -> T: ...
 @overload
-async def run_job(job: NoInput[T], **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[T](job: NoInput[T], **options: Unpack[ChildOptions]) -> T: ...
 @overload
-async def run_job(job: OneInput[V, Async[T]], input: V, **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[V, T](
+    job: OneInput[V, Async[T]], input: V, **options: Unpack[ChildOptions]
+) -> T: ...
 @overload
-async def run_job(job: OneInput[V, T], input: V, **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[V, T](job: OneInput[V, T], input: V, **options: Unpack[ChildOptions]) -> T: ...
 @overload
-async def run_job(job: Several[Async[T]], input: Named, **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[T](
+    job: Several[Async[T]], input: Named, **options: Unpack[ChildOptions]
+) -> T: ...
 @overload
-async def run_job(job: Several[T], input: Named, **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[T](job: Several[T], input: Named, **options: Unpack[ChildOptions]) -> T: ...
 @overload
-async def run_job(job: LateInput[Async[T]], input: Any, **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[T](
+    job: LateInput[Async[T]], input: Any, **options: Unpack[ChildOptions]
+) -> T: ...
 @overload
-async def run_job(job: LateInput[T], input: Any, **options: Unpack[ChildOptions]) -> T: ...
+async def run_job[T](job: LateInput[T], input: Any, **options: Unpack[ChildOptions]) -> T: ...
 async def run_job(job: Any, input: Any = NO_INPUT, **options: Unpack[ChildOptions]) -> Any:
     """In a workflow: run a job as its child, and return the job's result or raise `JobFailed`.
 
@@ -84,7 +86,7 @@ async def run_job(job: Any, input: Any = NO_INPUT, **options: Unpack[ChildOption
 
 async def _start(
     target: Target, json: str | None, given: ChildOptions
-) -> "workflow.ChildWorkflowHandle[Any, RawValue]":
+) -> workflow.ChildWorkflowHandle[Any, RawValue]:
     options, id = target.options_for(json, given.get("priority")), given.get("id")
     id = new_id(target.name, workflow.uuid4()) if id is None else startable_id(id)
     try:
@@ -107,7 +109,7 @@ async def _start(
         raise
 
 
-async def _result_of(child: "workflow.ChildWorkflowHandle[Any, RawValue]") -> str:
+async def _result_of(child: workflow.ChildWorkflowHandle[Any, RawValue]) -> str:
     was_cancelled = False
     while not child.done():
         try:

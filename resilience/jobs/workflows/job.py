@@ -65,7 +65,7 @@ async def _run_and_count(input: RawValue) -> RawValue:
     except asyncio.CancelledError:
         outcome = "cancelled"
         raise
-    except (workflow.ContinueAsNewError, GeneratorExit):  # the job goes on, here or elsewhere
+    except workflow.ContinueAsNewError, GeneratorExit:  # the job goes on, here or elsewhere
         outcome = ""
         raise
     finally:

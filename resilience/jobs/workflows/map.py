@@ -183,7 +183,7 @@ class ShardWorkflow:
             return messages.pack(Report())
         try:
             lost = await self._run_items(self.go, items)
-        except (Exception, asyncio.CancelledError):  # the garbage collector's exit is not ours
+        except Exception, asyncio.CancelledError:  # the garbage collector's exit is not ours
             await self._send_end()
             raise
         await self._send_end()

@@ -70,7 +70,7 @@ def for_parameter(parameter: inspect.Parameter, function: Callable[..., Any]) ->
     """For a parameter that is certain to get a connection. Raises `ValueError` for an unknown one."""
     try:
         annotation = resolve(parameter.annotation, function)
-    except (NameError, TypeError, AttributeError):
+    except NameError, TypeError, AttributeError:
         if _PSYCOPG_NAME.match(str(parameter.annotation)):
             return Transaction()
         raise ValueError(

@@ -12,7 +12,7 @@ from psycopg.rows import dict_row
 from resilience._internal.sync_bridge import maybe_await
 from resilience.errors import SetupError
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 _PARAMETER = re.compile(r"%\((\w+)\)s")
 
 

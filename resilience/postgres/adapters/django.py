@@ -32,7 +32,7 @@ from resilience.postgres.pool import PoolTimeout
 class _Scope:
     """One attempt's use of Django's connections."""
 
-    budget: "Budget"
+    budget: Budget
     timeout: float = inf
     pid: int = field(default_factory=os.getpid)
     needs_place: bool = True

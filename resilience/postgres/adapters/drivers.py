@@ -33,7 +33,7 @@ _DEALLOCATE_USERS = """
 """
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
 
-_baselines: "WeakKeyDictionary[Any, str]" = WeakKeyDictionary()
+_baselines: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class DriverLink(ABC):

@@ -50,7 +50,7 @@ class _StandIn:
         if self.phase in ("flushed", "over"):
             raise ConnectionReturned
 
-    def cursor(self, *name: str, **options: Any) -> "_Cursor":
+    def cursor(self, *name: str, **options: Any) -> _Cursor:
         self.check()
         cursor = self._pooled.cursor(*name, **options)
         if name and isinstance(self._link, Psycopg2Link):  # which thinks that it has no transaction
@@ -101,7 +101,7 @@ class _Cursor:
     def __iter__(self) -> Iterator[Any]:
         yield from self._cursor
 
-    def __enter__(self) -> "_Cursor":
+    def __enter__(self) -> _Cursor:
         return self
 
     def __exit__(self, *_: object) -> None:
