@@ -141,7 +141,10 @@ def test_a_value_that_would_change_is_refused_by_its_field(annotation, value, wo
         codec_for(annotation or type(value)).encode(value)
 
 
-@pytest.mark.parametrize("value", [[SecretStr("s")], {1: 0, "1": 0}, {"a": model(Doubled)(x=5)}])
+@pytest.mark.parametrize(
+    "value",
+    [[SecretStr("s")], frozendict(a=SecretStr("s")), {1: 0, "1": 0}, {"a": model(Doubled)(x=5)}],
+)
 def test_plain_json_loses_nothing_that_a_reader_could_not_restore(value):
     assert PLAIN.encode([Charge(cents=1), date(2027, 1, 2)]) == '[{"cents":1},"2027-01-02"]'
     with pytest.raises(ValueError):

@@ -1,4 +1,4 @@
-"""Packages whose names load on first use."""
+"""Packages whose names load on first use, which may be in a workflow. `lazy import` won't do there."""
 
 import sys
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The `resilience` command. Each command imports what it needs when it runs, so `--help` is quick."""
+"""The `resilience` command. Its heavy imports are lazy, so `--help` is quick."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,7 @@ import typer
 from resilience.cli import drill, jobs, schedules, servers, setup
 from resilience.cli.output import tell
 from resilience.errors import SettingsError, SetupError
+lazy from resilience.settings.django_setup import set_up_django
 
 app = typer.Typer(
     help="Temporal and PostgreSQL jobs that ride out infrastructure faults.",
@@ -27,8 +28,6 @@ app.add_typer(schedules.app, name="schedules")
 
 @app.callback()
 def before_a_command(context: typer.Context) -> None:
-    from resilience.settings.django_setup import set_up_django
-
     if context.invoked_subcommand != "drill":  # which must first point Django at its own server
         set_up_django()
 

@@ -3,12 +3,20 @@
 import sys
 from pathlib import Path
 from typing import Annotated, Any, cast
+lazy import asyncio
+lazy import json
+lazy import random
+lazy from dataclasses import asdict
 
 import typer
 
 from resilience.cli.inputs import read_inputs
 from resilience.cli.output import AsJson, printable
 from resilience.errors import SetupError
+lazy from resilience import settings
+lazy from resilience.drill import Drill, Timeline
+lazy from resilience.settings.tables import RetryTable
+lazy from resilience.telemetry.logging_setup import set_up_logging
 
 
 def drill(
@@ -36,16 +44,6 @@ def drill(
     as_json: AsJson = False,
 ) -> None:
     """Run a job while PostgreSQL, its connections and the worker break under it."""
-    import asyncio
-    import json
-    import random
-    from dataclasses import asdict
-
-    from resilience import settings
-    from resilience.drill import Drill, Timeline
-    from resilience.settings.tables import RetryTable
-    from resilience.telemetry.logging_setup import set_up_logging
-
     if not local:
         raise SetupError(
             "a drill crashes its servers, so it never uses the configured ones; "

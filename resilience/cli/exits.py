@@ -3,16 +3,24 @@
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy import asyncio
 
 import typer
+lazy import structlog
+lazy from temporalio.service import RPCError
 
 from resilience.cli.output import print_json, tell
 from resilience.errors import JobError, JobFailed, SettingsError, SetupError
 from resilience.jobs.status import JobState, JobStatus
-
-if TYPE_CHECKING:
-    from resilience.jobs.client.jobs import Jobs
+lazy from resilience import settings
+lazy from resilience.jobs.client.jobs import Jobs
+lazy from resilience.policy.faults import is_database_error, is_transient
+lazy from resilience.postgres.connecting import configured_url, parameters
+lazy from resilience.telemetry.exporters import set_up_exporters
+lazy from resilience.telemetry.logging_setup import set_up_logging
+lazy from resilience.telemetry.redaction import redact
+lazy from resilience.temporal.connection import connect_options
 
 FAILED, REFUSED, UNREACHABLE = 1, 2, 3
 
@@ -25,9 +33,6 @@ def exit_as(status: JobStatus) -> None:
 @contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
     """Check the settings, and turn any error that is not a bug of ours into an exit."""
-    from resilience import settings
-    from resilience.telemetry.exporters import set_up_exporters
-
     try:
         settings.current().check_all()
         _set_up_logging(settings.current().worker.log_level)
@@ -48,10 +53,6 @@ def reporting(as_json: bool) -> Iterator[None]:
 
 
 def with_jobs(work: Callable[[Jobs], Awaitable[None]], as_json: bool) -> None:
-    import asyncio
-
-    from resilience.jobs.client.jobs import Jobs
-
     async def connected() -> None:
         async with Jobs.connect() as jobs:
             await work(jobs)
@@ -67,9 +68,6 @@ def explain(error: Exception) -> tuple[int, str] | None:
     if isinstance(error, JobError | SettingsError | SetupError):
         return REFUSED, str(error)
 
-    from resilience.policy.faults import is_transient
-    from resilience.telemetry.redaction import redact
-
     if not (server := _server_behind(error)):
         return None
     # Temporal's client prints a nest of Rust structures, with the system's own words innermost.
@@ -81,12 +79,6 @@ def explain(error: Exception) -> tuple[int, str] | None:
 
 
 def _server_behind(error: Exception) -> str | None:
-    from temporalio.service import RPCError
-
-    from resilience.policy.faults import is_database_error, is_transient
-    from resilience.postgres.connecting import configured_url, parameters
-    from resilience.temporal.connection import connect_options
-
     if is_database_error(error):
         given = parameters(configured_url())
         host = given.get("host") or given.get("hostaddr") or "libpq's default host"
@@ -97,10 +89,6 @@ def _server_behind(error: Exception) -> str | None:
 
 
 def _set_up_logging(level: str) -> None:
-    import structlog
-
-    from resilience.telemetry.logging_setup import set_up_logging
-
     def drop_giving_up(_: object, __: str, event: Any) -> Any:
         if event["event"] == "retry.gave_up":  # `reporting` says the same, with no traceback
             raise structlog.DropEvent

@@ -13,6 +13,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from resilience.errors import InvalidInput, SetupError
+lazy from resilience._internal.durations import seconds
+lazy from resilience.jobs.client.listing import moment_of
+lazy from resilience.jobs.messages import MAX_JSON
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 Json = Annotated[str | None, typer.Argument(metavar="[JSON]", help="JSON, @file, or - for stdin.")]
@@ -28,8 +31,6 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress, then print th
 
 def read_json(argument: str | None) -> str | None:
     """The text that a `Json` argument stands for."""
-    from resilience.jobs.messages import MAX_JSON
-
     if argument is None or not (argument == "-" or argument.startswith("@")):
         return argument
     source = "stdin" if argument == "-" else argument[1:]
@@ -46,8 +47,6 @@ def read_json(argument: str | None) -> str | None:
 
 
 def read_delay(argument: str | None) -> float:
-    from resilience._internal.durations import seconds
-
     try:
         return seconds(argument or 0)
     except ValueError as error:
@@ -63,8 +62,6 @@ def read_moment(argument: str | None, option: str) -> datetime | None:
 
 
 def read_past(argument: str | None, option: str) -> datetime | None:
-    from resilience.jobs.client.listing import moment_of
-
     for read in (read_moment, moment_of):
         with suppress(InvalidInput):
             return read(argument, option)

@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -22,9 +22,13 @@ from resilience.cli.inputs import (
 from resilience.cli.output import AsJson, describe_progress, print_json, print_rows, printable, tell
 from resilience.errors import InvalidInput, SetupError
 from resilience.jobs.status import JobState, JobStatus
-
-if TYPE_CHECKING:
-    from resilience.jobs.client.jobs import Jobs
+lazy from resilience._internal.codec import codec_for
+lazy from resilience.cli.following import report_start, run_each
+lazy from resilience.cli.retrying import retry_failed
+lazy from resilience.cli.targets import startable, target_named
+lazy from resilience.jobs import messages
+lazy from resilience.jobs.client.jobs import Jobs
+lazy from resilience.jobs.target import NO_INPUT, RawJson
 
 
 def run(
@@ -49,17 +53,11 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Start a job, and print its id or wait for its result."""
-    from resilience.cli.following import report_start
-    from resilience.cli.targets import target_named
-    from resilience.jobs.target import NO_INPUT, RawJson
-
     with reporting(as_json):  # outside the event loop, which a module's own code may not expect
         target = target_named(name)
         if inputs and (input is not None or delay or at):
             raise InvalidInput("--inputs takes neither a JSON argument nor --delay or --at")
     if inputs:
-        from resilience.cli.following import run_each
-
         with_jobs(
             lambda jobs: run_each(jobs, target, inputs, {"id": id, "priority": priority}, as_json),
             as_json,
@@ -123,8 +121,6 @@ def list_(
 
 def _load_code(as_json: bool) -> dict[str, Any]:
     """A list covers the queues of the jobs that have been imported."""
-    from resilience.cli.targets import startable
-
     with reporting(as_json):
         try:
             return startable()
@@ -164,8 +160,6 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Give a workflow's bookmark its payload."""
-    from resilience._internal.codec import codec_for
-    from resilience.jobs import messages
 
     async def send(jobs: Jobs) -> None:
         json, wait = read_json(payload), read_delay(delay)
@@ -213,8 +207,6 @@ def retry(
     as_json: AsJson = False,
 ) -> None:
     """Start a linked job where a failed or cancelled one stopped."""
-    from resilience.cli.following import report_start
-    from resilience.cli.retrying import retry_failed
 
     async def start(jobs: Jobs) -> None:
         if failed and not (id or wait):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import typer
+lazy from pydantic_core import to_json
 
 from resilience.jobs.status import Progress
 
@@ -27,8 +28,6 @@ def print_rows(rows: Sequence[Sequence[object]]) -> None:
 
 def print_json(value: object) -> None:
     """In ASCII, which a terminal can't act on. NaN and infinity, which JSON lacks, become text."""
-    from pydantic_core import to_json
-
     print(json.dumps(json.loads(to_json(value, inf_nan_mode="strings")), indent=2))
 
 

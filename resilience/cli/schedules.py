@@ -1,16 +1,20 @@
 """`resilience schedules`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+lazy from datetime import UTC, datetime
 
 import typer
 
 from resilience.cli.exits import reporting, with_jobs
 from resilience.cli.output import AsJson, print_json, print_rows, tell
-from resilience.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from resilience.jobs.client.jobs import Jobs
-    from resilience.jobs.scheduling.declaration import Declared
+from resilience.errors import InvalidInput, SetupError
+lazy from resilience import settings
+lazy from resilience.cli.targets import startable
+lazy from resilience.jobs.client.jobs import Jobs
+lazy from resilience.jobs.client.schedule_overview import operate, overview
+lazy from resilience.jobs.scheduling import sync as syncing
+lazy from resilience.jobs.scheduling.declaration import Declared, declared
+lazy from resilience.schedules.cron import Cron
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -27,8 +31,6 @@ def schedules(context: typer.Context, as_json: AsJson = False) -> None:
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
     """Each schedule, with its next firings and last outcome."""
-    from resilience.jobs.client.schedule_overview import overview
-
     declared = _declared(as_json)
 
     async def show(jobs: Jobs) -> None:
@@ -60,9 +62,6 @@ def sync(
     as_json: AsJson = False,
 ) -> None:
     """Create and update this task queue's schedules, as a starting worker does."""
-    from resilience.errors import SetupError
-    from resilience.jobs.scheduling import sync as syncing
-
     declared = _declared(as_json)
 
     async def apply(jobs: Jobs) -> None:
@@ -110,10 +109,6 @@ def preview(
     as_json: AsJson = False,
 ) -> None:
     """Show when a cron expression fires next. Needs no server."""
-    from datetime import UTC, datetime
-
-    from resilience.schedules.cron import Cron
-
     with reporting(as_json):
         try:
             cron = Cron(expression, timezone=timezone)
@@ -130,18 +125,12 @@ def preview(
 
 def _declared(as_json: bool) -> list[Declared] | None:
     """None in a folder with no code, where there is no telling."""
-    from resilience import settings
-    from resilience.cli.targets import startable
-    from resilience.jobs.scheduling.declaration import declared
-
     with reporting(as_json):
         found = startable()
         return declared(settings.current().temporal.task_queue, found) if found else None
 
 
 def _operate(name: str, operation: str, done: str, as_json: bool) -> None:
-    from resilience.jobs.client.schedule_overview import operate
-
     async def work(jobs: Jobs) -> None:
         await operate(jobs, name, operation)
         print_json({name: done}) if as_json else print_rows([(name, done)])

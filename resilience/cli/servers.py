@@ -4,14 +4,25 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
+lazy import asyncio
 
 import typer
 
 from resilience.errors import SetupError
-
-if TYPE_CHECKING:
-    from resilience.worker.discovery import Found
+lazy from resilience import settings
+lazy from resilience._internal.credentials import hide_secrets
+lazy from resilience.api import create_app
+lazy from resilience.api.server import listen, run_server
+lazy from resilience.devserver.stack import LocalStack
+lazy from resilience.jobs.definition import Job
+lazy from resilience.postgres.connecting import configured_url
+lazy from resilience.settings.sources import LOCAL_FOLDER
+lazy from resilience.telemetry.exporters import set_up_exporters
+lazy from resilience.telemetry.logging_setup import set_up_logging
+lazy from resilience.worker.discovery import Found, discover
+lazy from resilience.worker.runner import run_worker
+lazy from resilience.worker.supervising import Children
 
 
 def worker(
@@ -37,12 +48,6 @@ def worker(
     ] = False,
 ) -> None:
     """Run the jobs, workflows and activities in [worker] modules."""
-    import asyncio
-
-    from resilience import settings
-    from resilience.telemetry.logging_setup import set_up_logging
-    from resilience.worker.discovery import discover
-
     settings.current().check_all()
     set_up_logging(settings.current().worker.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the worker takes it over
@@ -50,8 +55,6 @@ def worker(
         if local or local_temporal:
             _start_local_stack(cleanup, with_postgres=local)
         if reload or processes > 1:
-            from resilience.worker.supervising import Children
-
             children = Children(processes, [f"--queue={queue}" for queue in queues or ()])
             raise typer.Exit(children.keep_reloading() if reload else children.keep_running())
         found = discover()
@@ -62,11 +65,6 @@ def worker(
 
 
 def _start_local_stack(cleanup: ExitStack, *, with_postgres: bool) -> None:
-    from resilience import settings
-    from resilience._internal.credentials import hide_secrets
-    from resilience.devserver.stack import LocalStack
-    from resilience.settings.sources import LOCAL_FOLDER
-
     stack = cleanup.enter_context(LocalStack(LOCAL_FOLDER, with_postgres=with_postgres))
     settings.use_local_stack(stack.settings)
     os.environ["RESILIENCE_TEMPORAL__ADDRESS"] = stack.temporal.address
@@ -77,10 +75,6 @@ def _start_local_stack(cleanup: ExitStack, *, with_postgres: bool) -> None:
 
 
 async def _work(found: Found, queues: list[str], cleanup: ExitStack) -> None:
-    import asyncio
-
-    from resilience.worker.runner import run_worker
-
     def abandon() -> None:
         cleanup.close()
         os._exit(1)  # an ordinary exit would wait for the threads and tasks that won't stop
@@ -100,13 +94,6 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
 ) -> None:
     """Serve the jobs with http=True, and [api] workflows, over HTTP."""
-    from resilience import settings
-    from resilience.api import create_app
-    from resilience.api.server import listen, run_server
-    from resilience.postgres.connecting import configured_url
-    from resilience.telemetry.exporters import set_up_exporters
-    from resilience.telemetry.logging_setup import set_up_logging
-
     settings.current().check_all()
     set_up_logging(settings.current().worker.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again when done
@@ -118,10 +105,6 @@ def serve(
 
 
 def _exposed() -> list[Any]:
-    from resilience import settings
-    from resilience.jobs.definition import Job
-    from resilience.worker.discovery import discover
-
     current, found = settings.current(), discover()
     exposed: list[Any] = [f for f in found.jobs.values() if (job := Job.of(f)) and job.http]
     for name in current.api.workflows:

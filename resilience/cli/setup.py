@@ -4,12 +4,22 @@ import os
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
+lazy import asyncio
+lazy import json
+lazy from importlib.resources import files
 
 import typer
 
 from resilience.cli.exits import FAILED, reporting
 from resilience.cli.output import AsJson, print_json, print_rows, printable
 from resilience.errors import SetupError
+lazy from resilience import settings
+lazy from resilience.cli.checkup import check_code, check_servers
+lazy from resilience.postgres import schema
+lazy from resilience.postgres.connecting import Server
+lazy from resilience.schedules.triggers import checked_trigger
+lazy from resilience.settings.report import describe_delays, entries, policies
+lazy from resilience.settings.sources import FILE_VARIABLE
 
 MODULE = "first_job"
 NEXT = (
@@ -20,9 +30,6 @@ NEXT = (
 
 def init(as_json: AsJson = False) -> None:
     """Write a settings.toml and a first job. Nothing is overwritten."""
-    from resilience import settings
-    from resilience.settings.sources import FILE_VARIABLE
-
     with reporting(as_json):
         files = {name: _write(name) for name in ("settings.toml", f"{MODULE}.py")}
         settings.configure()  # reads the new file
@@ -52,8 +59,6 @@ def init(as_json: AsJson = False) -> None:
 
 def _write(name: str) -> bool:
     """False if the name is taken."""
-    from importlib.resources import files
-
     template = (files(__package__) / "templates" / name).read_bytes()
     try:
         with Path(name).open("xb") as file:
@@ -67,17 +72,10 @@ def _write(name: str) -> bool:
 
 def config(as_json: AsJson = False) -> None:
     """Show each setting, where it came from, and the delays that result."""
-    import json
-
-    from resilience import settings
-    from resilience.settings.report import describe_delays, entries, policies
-
     current = settings.current()
     current.check_all()
     for name, schedule in current.schedules.named.items():
         if schedule.triggers:
-            from resilience.schedules.triggers import checked_trigger
-
             checked_trigger(name, schedule)
     delays = {name: describe_delays(policy) for name, policy in policies(current).items()}
     if as_json:
@@ -100,10 +98,6 @@ def config(as_json: AsJson = False) -> None:
 
 def check(as_json: AsJson = False) -> None:
     """Test the settings, the code, both servers, the schema and the pooler."""
-    import asyncio
-
-    from resilience.cli.checkup import check_code, check_servers
-
     with reporting(as_json):
         code, needs_locks = check_code()
         findings = [*code, *asyncio.run(check_servers(needs_locks))]
@@ -125,10 +119,6 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Make or update our tables, in the schema `resilience`."""
-    import asyncio
-
-    from resilience.postgres import schema
-
     answer: dict[str, object]
     with reporting(as_json):
         if sql:
@@ -146,9 +136,6 @@ def migrate(
 
 async def _apply() -> tuple[int, int]:
     """The version before, and after."""
-    from resilience.postgres import schema
-    from resilience.postgres.connecting import Server
-
     with closing(await Server().connect(is_async=True)) as session:
         before = await schema.installed_version(session)
         await schema.migrate(session)

@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+lazy import rattler
+
 
 async def install(package: str, prefix: Path) -> None:
-    import rattler
-
     records = await rattler.solve(
         ["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect()
     )

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NotRequired, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from pydantic import ValidationError, with_config
 from pydantic_core import from_json
-from typing_extensions import TypedDict
 
 from resilience._internal.codec import LOSSLESS, Codec, codec_for
 from resilience._internal.codec.identity import canonical

@@ -13,7 +13,8 @@ from typing import Any, Unpack, overload
 from pydantic import PydanticUserError
 from temporalio import workflow
 
-from resilience._internal.codec import Codec, codec_for, resolve
+from resilience._internal.annotations import resolve, signature_of
+from resilience._internal.codec import Codec, codec_for
 from resilience._internal.durations import DurationLike, seconds
 from resilience._internal.nesting import one_call
 from resilience._internal.sync_bridge import maybe_await, run_blocking
@@ -130,7 +131,7 @@ class Job:
         self.name: str = module.get("__job_prefix__", "") + (name or function.__name__)
         self.description = inspect.getdoc(function) or ""
         self.http, self.atomic, self.batch = http, atomic, batch
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         parameters = self._signature.parameters
         self.takes_db, self.takes_context = "db" in parameters, "context" in parameters
         try:
@@ -289,7 +290,7 @@ def as_function(cls: type) -> Callable[..., Any]:
     async def run(**arguments: Any) -> Any:
         async def call(name: str) -> Any:
             method = getattr(instance, name, lambda: None)
-            wanted = inspect.signature(method).parameters
+            wanted = signature_of(method).parameters
             return await maybe_await(method(**{k: v for k, v in arguments.items() if k in wanted}))
 
         instance = cls()
@@ -314,7 +315,7 @@ def as_function(cls: type) -> Callable[..., Any]:
     functools.update_wrapper(function, invoke)
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(function, attribute, getattr(cls, attribute))
-    signature = inspect.signature(invoke)
+    signature = signature_of(invoke)
     parameters = dict(list(signature.parameters.items())[1:])
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=JobContext)
     parameters.setdefault("context", context)

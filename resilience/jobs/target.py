@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from resilience._internal.annotations import signature_of
 from resilience._internal.codec import PLAIN, Codec, codec_for
 from resilience._internal.codec.identity import canonical
 from resilience.attempts.templates import KeyTemplate
@@ -133,7 +134,7 @@ class Target:
 @lru_cache(maxsize=1024)
 def _workflow_target(workflow: type) -> Target:
     definition = getattr(workflow, WORKFLOW)
-    inputs = list(inspect.signature(definition.run_fn).parameters.values())[1:]
+    inputs = list(signature_of(definition.run_fn).parameters.values())[1:]
     if any(parameter.default is NO_INPUT for parameter in inputs[1:]):
         raise TypeError(f"{definition.name} takes several arguments; give it one, a dataclass")
     returns = definition.ret_type or Any

@@ -21,7 +21,7 @@ class Table(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: object) -> object:
-        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
+        if isinstance(given, dict | frozendict) and cls.model_config["extra"] == "forbid":
             for key in given:
                 if key not in cls.model_fields:
                     context = {"key": key, "hint": suggest(str(key), cls.model_fields)}

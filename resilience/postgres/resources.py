@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from resilience import settings
 from resilience.attempts.resources import Resources
+lazy from resilience.postgres.limits import SharedLimits  # only a limit needs psycopg
 
 
 def current_resources() -> Resources:
@@ -15,8 +16,6 @@ def current_resources() -> Resources:
 def _resources_under(current: settings.Settings) -> Resources:
     if not any(table.has_limits for table in current.resources.named.values()):
         return Resources(current, None)
-    from resilience.postgres.limits import SharedLimits  # only a limit needs psycopg
-
     return Resources(current, SharedLimits())
 
 

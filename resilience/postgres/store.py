@@ -9,12 +9,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from psycopg import Error, OperationalError, ProgrammingError
 
 from resilience import settings
+from resilience._internal.annotations import signature_of
 from resilience._internal.codec import Codec, result_codec
 from resilience._internal.contexts import async_context_manager
 from resilience._internal.durations import DurationLike, seconds
@@ -36,10 +37,9 @@ from resilience.postgres.receipts import Receipts, check_key
 from resilience.postgres.transaction_locks import Leases, TransactionLock
 from resilience.telemetry import events
 from resilience.telemetry.redaction import describe_error
-
-if TYPE_CHECKING:
-    from resilience.postgres.adapters.asyncpg import AsyncpgPool
-    from resilience.postgres.adapters.sqlalchemy import Source
+lazy from resilience.postgres.adapters import django, sqlalchemy
+lazy from resilience.postgres.adapters.asyncpg import AsyncpgPool
+lazy from resilience.postgres.adapters.sqlalchemy import Source
 
 OURS = "[postgres] url"
 # Where an ORM is told of a lost connection and goes on, its next error is about its own state.
@@ -138,8 +138,6 @@ class Store:
         if transaction.library == "django":
             if not adapters.uses_django():
                 raise ValueError("atomic needs Django; set DJANGO_SETTINGS_MODULE")
-            from resilience.postgres.adapters import django
-
             django.check_alias(transaction.kind)
         elif self._origin(transaction) == "sessionmaker":
             self._sessionmaker.check(transaction)
@@ -258,17 +256,11 @@ class Store:
         if origin == OURS:
             return self._borrow_ours(once, lease)
         if origin == "sessionmaker":
-            from resilience.postgres.adapters import sqlalchemy
-
             return sqlalchemy.on_their_engine(self._sessionmaker, once.transaction)
         if origin == "asyncpg":
-            from resilience.postgres.adapters.asyncpg import AsyncpgPool
-
             if self._asyncpg is None or self._asyncpg.loop is not asyncio.get_running_loop():
                 self._asyncpg = AsyncpgPool(self._server, self._size)
             return self._asyncpg.borrow(timeout)
-        from resilience.postgres.adapters import django
-
         return django.borrow(once.transaction.kind, timeout)
 
     @async_context_manager
@@ -282,14 +274,10 @@ class Store:
             if once.transaction.library == "psycopg":
                 yield psycopg.on_our_connection(session)
             else:
-                from resilience.postgres.adapters import sqlalchemy
-
                 yield sqlalchemy.on_our_connection(session, once.transaction)
 
     @cached_property
     def _sessionmaker(self) -> Source:
-        from resilience.postgres.adapters.sqlalchemy import Source
-
         try:
             return Source(load(self._table.sessionmaker))
         except ValueError as error:
@@ -313,7 +301,7 @@ def _read_annotations(work: Callable[..., Any]) -> tuple[Transaction, Codec]:
     """What the work's first parameter asks for, and how its result is stored."""
     if inspect.isfunction(work) and work in _annotations:
         return _annotations[work]
-    signature, transaction = inspect.signature(work), Transaction()
+    signature, transaction = signature_of(work), Transaction()
     for first in list(signature.parameters.values())[:1]:
         with suppress(ValueError):  # such as a protocol of the application's own
             transaction = adapters.for_parameter(first, work)

@@ -6,6 +6,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from opentelemetry import metrics, trace
+lazy from opentelemetry.exporter.prometheus import PrometheusMetricReader
+lazy from opentelemetry.sdk.metrics import MeterProvider
+lazy from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+lazy from opentelemetry.sdk.trace import TracerProvider
+lazy from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from resilience.errors import SetupError
 from resilience.telemetry import tracing
@@ -21,11 +26,6 @@ def set_up_exporters(*, scraped: bool = False) -> None:
     scraped = scraped and can_be_scraped()
     if not (spans or readings or scraped):
         return
-    from opentelemetry.sdk.metrics import MeterProvider
-    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
     if "service.name" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
         os.environ.setdefault("OTEL_SERVICE_NAME", "resilience")
     if spans and not tracing.is_on():
@@ -38,8 +38,6 @@ def set_up_exporters(*, scraped: bool = False) -> None:
             r if isinstance(r, MetricReader) else PeriodicExportingMetricReader(r) for r in readings
         ]
         if scraped and "prometheus" not in os.environ.get("OTEL_METRICS_EXPORTER", ""):
-            from opentelemetry.exporter.prometheus import PrometheusMetricReader
-
             readers.append(PrometheusMetricReader())
         metrics.set_meter_provider(MeterProvider(readers))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache, partial
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
@@ -47,10 +47,10 @@ from resilience.temporal.body import Body
 from resilience.temporal.context import activity_key
 from resilience.temporal.failures import describe_with_converter, to_temporal_failure
 from resilience.temporal.recalls import Recalls
-
-if TYPE_CHECKING:
-    from resilience.postgres.adapters.django import Budget
-    from resilience.postgres.store import Store
+lazy from resilience.postgres.adapters.django import Budget
+lazy from resilience.postgres.health import HealthMonitor  # a worker may not need psycopg
+lazy from resilience.postgres.pool import PoolTimeout
+lazy from resilience.postgres.store import Once, Store
 
 
 class WorkerState:
@@ -65,8 +65,6 @@ class WorkerState:
         self._django: Budget | None = None
         table = settings.current().postgres
         if table.url and table.outage_wait:
-            from resilience.postgres.health import HealthMonitor  # a worker may not need psycopg
-
             breaker = CircuitBreaker(table.outage_wait)
             monitor = HealthMonitor(breaker)
             self.outages = OutageWait(breaker, monitor.probe, self.admission)
@@ -74,8 +72,6 @@ class WorkerState:
 
     @property
     def store(self) -> Store:
-        from resilience.postgres.store import Store
-
         with self._mutex:
             if self._store is None:
                 self._store = Store()
@@ -114,8 +110,6 @@ class WorkerState:
         """The stage for Django's connections, if any. It belongs in the body's thread or task."""
         if not uses_django():
             return []
-        from resilience.postgres.adapters.django import Budget
-
         with self._mutex:
             if self._django is None:
                 self._django = Budget(settings.current().postgres.pool_size)
@@ -258,9 +252,6 @@ async def _commit_once(
     state: WorkerState, attempt: Attempt, body: Body, using: DurableUse, args: Any, kwargs: Any
 ) -> Outcome:
     """The receipt holds the result as the worker's own converter writes it."""
-    from resilience.postgres.pool import PoolTimeout
-    from resilience.postgres.store import Once
-
     assert body.transaction
     began, results = [], {}
 

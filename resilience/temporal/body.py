@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from resilience._internal.codec import resolve
+from resilience._internal.annotations import resolve, signature_of
 from resilience.attempts.config import RetryConfig
 from resilience.attempts.resources import Use
 from resilience.attempts.templates import NamedArguments, check_for_parameters
@@ -25,7 +25,7 @@ class Body:
         self.function, self.is_async, self.atomic = function, is_async, atomic
         self.signature = inspect.Signature()
         with suppress(ValueError, TypeError):  # some builtins have none
-            self.signature = inspect.signature(function)
+            self.signature = signature_of(function)
         self.names_db = "db" in self.signature.parameters
         try:
             has_transaction = bool(atomic) or self.names_db

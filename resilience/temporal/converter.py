@@ -9,7 +9,6 @@ from collections import Counter, OrderedDict, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel
@@ -121,7 +120,7 @@ def _traits(hint: Any) -> tuple[bool, bool]:
 def _cached_traits(hint: Any) -> tuple[bool, bool]:
     """Whether only pydantic reads this type as itself, and whether it has a choice of types."""
     kinds = list(types_in(hint))
-    unions = (kind for kind in kinds if get_origin(kind) in (Union, UnionType))
+    unions = (kind for kind in kinds if get_origin(kind) is Union)
     return (
         any(map(_is_misread_by_default, kinds)),
         any(len([a for a in get_args(union) if a is not type(None)]) > 1 for union in unions),

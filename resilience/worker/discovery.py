@@ -4,11 +4,13 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import LazyImportType, ModuleType
 from typing import Any
 
 from resilience import settings
+from resilience._internal.annotations import signature_of
 from resilience.errors import SetupError
 from resilience.jobs.definition import Job
 from resilience.policy.values import suggest
@@ -52,7 +54,7 @@ def discover() -> Found:
         reason = f"{type(error).__name__}: {redact(str(error))}"
         raise SetupError(f"{VARIABLE} is set, but Django could not be set up: {reason}") from error
     found = Found()
-    members = [member for module in _modules() for member in vars(module).values()]
+    members = [member for module in _modules() for member in _members(module)]
     for member in members:
         if isinstance(member, type) and WORKFLOW in vars(member):
             _add(found.workflows, vars(member)[WORKFLOW].name, member)
@@ -87,6 +89,13 @@ def _with_submodules(module: ModuleType) -> Iterator[ModuleType]:
             yield from _with_submodules(importlib.import_module(f"{module.__name__}.{child.name}"))
 
 
+def _members(module: ModuleType) -> Iterator[object]:
+    """What it imports lazily may be a job too, or a package that only some machines have."""
+    for name, member in list(vars(module).items()):
+        with suppress(ImportError):
+            yield getattr(module, name) if type(member) is LazyImportType else member
+
+
 def _activities(member: object, members: list[object]) -> list[Callable[..., Any]]:
     """A function that is an activity, or the activities of an instance or a class."""
     if inspect.isroutine(member):
@@ -102,7 +111,7 @@ def _activities(member: object, members: list[object]) -> list[Callable[..., Any
         ):
             return []
         try:
-            inspect.signature(owner).bind()
+            signature_of(owner).bind()
         except TypeError:
             raise SetupError(
                 f"{_path(owner)} has activities and needs arguments; "

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from temporalio.worker import Worker
+lazy from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from resilience import settings
 from resilience.errors import SetupError
@@ -39,8 +40,6 @@ class Health:
         if path == "/metrics":
             if not exporters.can_be_scraped():
                 return 404, "text/plain", f"metrics need the extra: {exporters.INSTALL}\n".encode()
-            from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-
             return 200, CONTENT_TYPE_LATEST, generate_latest()
         if path not in ("/healthz", "/readyz"):
             return 404, "text/plain", b"not found\n"

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from types import SimpleNamespace, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
+from resilience._internal.annotations import resolve
 from resilience._internal.codec.comparison import difference
 from resilience._internal.codec.identity import canonical
 from resilience._internal.codec.records import fields_of, is_record, types_in, unset_nones
@@ -85,7 +85,7 @@ class Codec:
         is_loose = any(
             kind is Any
             or (
-                get_origin(kind) in (Union, UnionType)
+                get_origin(kind) is Union
                 and str in get_args(kind)
                 and {float, Decimal} & set(get_args(kind))
             )
@@ -189,7 +189,7 @@ def _check_parts(value: object, written: Any) -> None:
     if is_record(type(value)):
         if from_json(PLAIN.encode(value)) != written:
             raise Changed(f"a field of the {type(value).__name__} in it would arrive changed")
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | frozendict):
         if len(value) != len(written):
             raise Changed("it has two keys that JSON spells alike")
         for pair in zip(value.values(), written.values(), strict=True):
@@ -225,19 +225,6 @@ def codec_for(annotation: Any) -> Codec:
     except TypeError:
         return Codec(annotation)
     return _cached(annotation)
-
-
-def resolve(annotation: Any, function: Callable[..., Any]) -> Any:
-    """One of a function's annotations, as a type. The others may name types that aren't imported."""
-    if annotation is inspect.Signature.empty:
-        return Any
-    if isinstance(annotation, type):
-        return annotation
-    while isinstance(function, functools.partial):
-        function = function.func
-    names = getattr(inspect.unwrap(function), "__globals__", {})
-    holder = SimpleNamespace(__annotations__={"type": annotation})
-    return get_type_hints(holder, names, include_extras=True)["type"]
 
 
 def result_codec(function: Callable[..., Any], signature: inspect.Signature) -> Codec:

@@ -1,6 +1,7 @@
 """Looks inside pydantic models and dataclasses, which are called records here."""
 
 import dataclasses
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
-from typing_extensions import is_typeddict
+from typing_extensions import is_typeddict  # which also knows that package's own TypedDict
 
 NO_DEFAULT: Any = PydanticUndefined
 _JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -38,7 +39,7 @@ def fields_of(kind: Any) -> tuple[Field, ...]:
         return tuple(_from_pydantic(name, info) for name, info in kind.model_fields.items())
     if not (is_record(kind) or is_typeddict(kind) or hasattr(kind, "_fields")):
         return ()
-    hints = dict.fromkeys(getattr(kind, "__annotations__", ()), Any)
+    hints = dict.fromkeys(get_annotations(kind, format=Format.FORWARDREF), Any)
     with suppress(NameError):
         hints = get_type_hints(kind)
     if not dataclasses.is_dataclass(kind):
@@ -80,7 +81,7 @@ def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
     """The fields of a record or the items of a container, each with its name, key or index."""
     if is_record(kind := value.__class__):
         return ((field.name, getattr(value, field.name, None)) for field in fields_of(kind))
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         return value.items()
     return enumerate(value) if isinstance(value, list | tuple | set | frozenset) else ()
 
@@ -101,11 +102,11 @@ def special_types(value: object) -> list[str]:
     """The names of the types in `value` that JSON does not have, its own first."""
     if type(value) in _JSON_SCALARS:
         return []
-    is_container = isinstance(value, dict | list | tuple | set | frozenset)
+    is_container = isinstance(value, dict | frozendict | list | tuple | set | frozenset)
     names = {} if is_container else {type(value).__name__: None}
     if not is_record(type(value)):  # a record's own class decides the types of its fields
         for key, part in parts_of(value):
-            if isinstance(value, dict) and type(key) is not str:
+            if isinstance(value, dict | frozendict) and type(key) is not str:
                 names[f"{type(key).__name__} key"] = None
             names |= dict.fromkeys(special_types(part))
     return list(names)

@@ -104,7 +104,7 @@ async def numbered(
 
 
 def refuse_scalars(items: object) -> None:
-    if isinstance(items, str | bytes | dict):
+    if isinstance(items, str | bytes | dict | frozendict):
         raise TypeError(f"items should be a list or an iterator, not a {type(items).__name__}")
 
 

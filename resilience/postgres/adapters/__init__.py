@@ -9,10 +9,9 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from resilience._internal.codec import resolve
+from resilience._internal.annotations import resolve, spelling
 
 Isolation = Literal["read committed", "repeatable read", "serializable"]
 
@@ -71,13 +70,14 @@ def for_parameter(parameter: inspect.Parameter, function: Callable[..., Any]) ->
     try:
         annotation = resolve(parameter.annotation, function)
     except NameError, TypeError, AttributeError:
-        if _PSYCOPG_NAME.match(str(parameter.annotation)):
+        spelled = spelling(parameter.annotation)
+        if _PSYCOPG_NAME.match(spelled):
             return Transaction()
         raise ValueError(
-            f"the annotation of {parameter.name}, {parameter.annotation}, can't be resolved; "
+            f"the annotation of {parameter.name}, {spelled}, can't be resolved; "
             "import it at the top of the module, outside `if TYPE_CHECKING`"
         ) from None
-    is_union = get_origin(annotation) in (Union, UnionType)
+    is_union = get_origin(annotation) is Union
     members = [m for m in get_args(annotation) if m is not type(None)] if is_union else [annotation]
     found = [Transaction() if m in (Any, object) else for_class(m) for m in members]
     if len(found) == 1 and found[0]:
