@@ -9,14 +9,11 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    strategy:
-      matrix:
-        python: ["3.11", "3.12", "3.13"]
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0  # the upgrade test installs the last release from its commit
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: .ci/run

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from itertools import islice
+from itertools import batched
 
 from temporalio.client import Client, WorkflowExecution
 from temporalio.common import RawValue
@@ -176,7 +176,7 @@ async def _with_error(client: Client, execution: WorkflowExecution) -> JobStatus
 
 
 async def _in_turns(calls: Iterable[Awaitable[JobStatus]]) -> list[JobStatus]:
-    statuses, calls = [], iter(calls)
-    while some := list(islice(calls, AT_ONCE)):
+    statuses = []
+    for some in batched(calls, AT_ONCE, strict=False):
         statuses += await asyncio.gather(*some)
     return statuses
