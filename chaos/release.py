@@ -12,7 +12,7 @@ COMMIT = "1847f0c"
 def unpack_release(folder: Path) -> Path:
     """With the folder first on `PYTHONPATH`, `resilience` is that release."""
     archive = subprocess.run(
-        ["git", "archive", COMMIT, "resilience"],
+        ["git", "archive", COMMIT, "resilience", "pyproject.toml", "README.md"],
         cwd=Path(__file__).parent.parent,
         capture_output=True,
     )

@@ -1,5 +1,6 @@
 """One small application, which each shape of deployment has to run."""
 
+import subprocess
 import sys
 
 JOBS = """
@@ -48,6 +49,11 @@ CALLER = """
             except LockTimeout:
                 lock.once("locked", insert, 8)
 """
+
+
+def tool(*arguments):
+    command = [sys.executable, "-m", *arguments]
+    succeeds(subprocess.run(command, capture_output=True, text=True, umask=0o022))
 
 
 def check_it_runs(project, rows, python=sys.executable):

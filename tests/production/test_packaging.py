@@ -1,7 +1,6 @@
 import json
 import os
 import shlex
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -16,15 +15,10 @@ from resilience.devserver.programs import (
     give_to_postgres_account,
 )
 from resilience.devserver.programs import postgres_account_reaches as ordinary_user_reaches
-from tests.production.application import check_it_runs, succeeds
+from tests.production.application import check_it_runs, succeeds, tool
 from tests.project import ROOT, Project
 
 pytestmark = pytest.mark.timeout(240)
-
-
-def tool(*arguments):
-    command = [sys.executable, "-m", *arguments]
-    succeeds(subprocess.run(command, capture_output=True, text=True, umask=0o022))
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,14 @@
 """What release 0.1.0 has stored, and has in flight, is finished once by this code."""
 
+import sys
 from collections import Counter
 
 import pytest
 
 from chaos.release import unpack_release
+from resilience.devserver.programs import _from_conda_forge
 from resilience.testing import LocalStack
-from tests.production.application import succeeds
+from tests.production.application import succeeds, tool
 from tests.project import Project
 from tests.waiting import until
 
@@ -118,17 +120,28 @@ def once(connection) -> str:
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    return unpack_release(tmp_path_factory.mktemp("release"))
+    """A Python that has the release. It is the oldest that the release ran on."""
+    source, venv = (
+        unpack_release(tmp_path_factory.mktemp("release")),
+        tmp_path_factory.mktemp("venv"),
+    )
+    tool("uv", "venv", "--python", _from_conda_forge("python=3.11") / "python", venv)
+    tool("uv", "pip", "install", "--compile-bytecode", "--python", venv, source)
+    return venv / "bin/python"
 
 
 class Release(Project):
-    def __init__(self, name, served, **environment):
+    def __init__(self, name, served, python):
         super().__init__(served.folder)
-        self.environment = served.environment | {"RELEASE": name} | environment
-        self._started = served._started
+        self.environment = served.environment | {"RELEASE": name}
+        self._started, self._python = served._started, python
 
     def do(self, code):
-        return succeeds(self.python(PRELUDE + code.replace("\n        ", "\n")))
+        code = PRELUDE + code.replace("\n        ", "\n")
+        return succeeds(self.run("-c", code, command=[self._python]))
+
+    def start(self, *arguments):
+        return super().start(*arguments, command=[self._python, "-m", "resilience"])
 
 
 @pytest.fixture
@@ -136,9 +149,12 @@ def releases(served, released, sql):
     served.write("shop.py", APPLICATION)
     served.write("settings.toml", SETTINGS)
     sql("CREATE TABLE effects (id text, release text); CREATE TABLE turns (n int)")
-    old, new = Release("old", served, PYTHONPATH=str(released)), Release("new", served)
+    old, new = Release("old", served, released), Release("new", served, sys.executable)
     where = "import resilience; print(resilience.__file__)"
-    assert [str(released) in release.do(where) for release in (old, new)] == [True, False]
+    assert [str(released.parent.parent) in release.do(where) for release in (old, new)] == [
+        True,
+        False,
+    ]
     return old, new
 
 
