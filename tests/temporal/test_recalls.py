@@ -37,9 +37,10 @@ async def test_after_an_outage_of_a_resource(host, deferrals):
     provider = Provider(lambda: refusal(503))
     await host.serve(provider.call, uses="payments", worker=FEW_SLOTS)
     outcomes = [await host.start(n) for n in range(12)]
-    await eventually(lambda: deferrals() >= 11, 40)  # even those that were its trials
+    await eventually(lambda: deferrals() >= 12, 40)  # even those that were its trials
     provider.error = None
-    assert await asyncio.gather(*outcomes) == list(range(12))
+    outcomes.append(await host.start(12))  # the trial that finds it up again
+    assert await asyncio.gather(*outcomes) == list(range(13))
 
 
 @on(["activity", "job"])
