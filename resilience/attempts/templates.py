@@ -6,10 +6,11 @@ from datetime import datetime
 from decimal import Decimal
 from enum import Enum
 from inspect import isroutine
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any, get_args, get_origin
 
+from resilience._internal.annotations import underlying
 from resilience._internal.codec.identity import canonical, in_utc, number
-from resilience._internal.codec.records import fields_of, is_record
+from resilience._internal.codec.records import extra_items_of, fields_of, is_record
 from resilience.errors import InvalidInput
 from resilience.policy.values import suggest
 
@@ -45,7 +46,9 @@ class KeyTemplate:
                     raise ValueError(
                         f"{self.option} names no field of the input; {suggest(name, known)}"
                     )
-                kind = parts.get(name, kind) if not is_whole or is_record(kind) else kind
+                kind = (
+                    parts.get(name, kind) if not is_whole or is_record(underlying(kind)) else kind
+                )
 
     def render(self, value: object, spell: Callable[[object], str] | None = None) -> str:
         """The key for an input. Equal values give one key, unless they are to be spelled otherwise."""
@@ -73,8 +76,10 @@ class KeyTemplate:
 
 def _parts_of(annotation: Any) -> dict[str, Any] | None:
     """The names that a key can use in a value of this type, with their types. None if unknown."""
-    while get_origin(annotation) is Annotated or hasattr(annotation, "__supertype__"):
-        annotation = getattr(annotation, "__supertype__", None) or get_args(annotation)[0]
+    try:
+        annotation = underlying(annotation)
+    except NameError:
+        return None
     members = [kind for kind in get_args(annotation) if kind is not type(None)]
     if type(None) in get_args(annotation) and len(members) == 1:
         return _parts_of(members[0])
@@ -87,7 +92,7 @@ def _parts_of(annotation: Any) -> dict[str, Any] | None:
         return None
     fields = {field.name: field.annotation for field in fields_of(kind)}
     if issubclass(kind, Mapping):
-        return fields or None
+        return None if extra_items_of(kind) else fields or None
     if getattr(kind, "model_config", {}).get("extra") == "allow":
         return None
     return dict.fromkeys(_attributes(kind), Any) | fields

@@ -40,12 +40,12 @@ class Item[T]:
 
     def __init__(
         self,
-        queue: QueueState,
+        queue: "QueueState",  # noqa: UP037 (or `inspect.signature` would raise)
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_async: bool,
-        signals: tuple[Signal, ...],
+        signals: "tuple[Signal, ...]",  # noqa: UP037
     ) -> None:
         self.id = next(queue.ids)
         """Its number in its queue."""

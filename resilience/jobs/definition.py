@@ -1,6 +1,5 @@
 """`@job`."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any, Unpack, overload
 from pydantic import PydanticUserError
 from temporalio import workflow
 
-from resilience._internal.annotations import resolve, signature_of
+from resilience._internal.annotations import resolve, signature_of, wrapping
 from resilience._internal.codec import Codec, codec_for
 from resilience._internal.durations import DurationLike, seconds
 from resilience._internal.nesting import one_call
@@ -102,7 +101,7 @@ def _for_direct_calls(job: Job) -> Callable[..., Any]:
         with one_call():
             return await function(*args, **kwargs)
 
-    return functools.update_wrapper(call_async if job.is_async else call, job.function)
+    return wrapping(call_async if job.is_async else call, job.function)
 
 
 class Job:
@@ -195,13 +194,13 @@ class Job:
         with self._checking_types():
             types = {k: resolve(p.annotation, self.function) for k, p in self._inputs.items()}
             if self.input_parameter == SEVERAL:
-                return Arguments(self.name, types, self._defaults)
-            return codec_for(next(iter(types.values()), None))
+                return Arguments(self.name, types, self._defaults).checked()
+            return codec_for(next(iter(types.values()), None)).checked()
 
     @cached_property
     def result(self) -> Codec:
         with self._checking_types():
-            return codec_for(resolve(self._signature.return_annotation, self.function))
+            return codec_for(resolve(self._signature.return_annotation, self.function)).checked()
 
     @cached_property
     def transaction(self) -> Transaction | None:
@@ -265,7 +264,7 @@ class Job:
         try:
             yield
         except (NameError, PydanticUserError) as error:
-            reason = str(error).split(". ")[0]
+            reason = str(error).split(". ")[0].partition("\n")[0]
             raise SetupError(
                 f"the job {self.path} needs types that JSON can carry: {reason}"
             ) from None
@@ -312,7 +311,7 @@ def as_function(cls: type) -> Callable[..., Any]:
     function: Callable[..., Any] = (
         run if any(map(inspect.iscoroutinefunction, methods)) else run_sync
     )
-    functools.update_wrapper(function, invoke)
+    wrapping(function, invoke)
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(function, attribute, getattr(cls, attribute))
     signature = signature_of(invoke)

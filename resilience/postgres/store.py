@@ -305,7 +305,13 @@ def _read_annotations(work: Callable[..., Any]) -> tuple[Transaction, Codec]:
     for first in list(signature.parameters.values())[:1]:
         with suppress(ValueError):  # such as a protocol of the application's own
             transaction = adapters.for_parameter(first, work)
-    found = transaction, result_codec(work, signature)
+    try:
+        found = transaction, result_codec(work, signature)
+    except NameError as error:
+        reason = str(error).partition("\n")[0]
+        raise SetupError(
+            f"once() needs the type of its work's result at run time: {reason}"
+        ) from None
     if inspect.isfunction(work):
         _annotations[work] = found
     return found

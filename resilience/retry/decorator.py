@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Unpack, cast, overload
 
+from resilience._internal.annotations import wrapping
 from resilience.attempts.config import RetryConfig
 from resilience.policy.policy import RetryKeys
 from resilience.postgres.adapters import Isolation, for_django
@@ -49,7 +50,7 @@ def resilient(function: Any = None, /, **options: Any) -> Any:
     body = Body(function, is_async=awaits, atomic=atomic, isolation=isolation)
     plain = in_django_transaction(function, atomic, body.isolation)
     wrapper = (wrap_async if awaits else wrap_sync)(plain, config, body)
-    marks = vars(functools.update_wrapper(wrapper, function))
+    marks = vars(wrapping(wrapper, function))
     marks[_MARK] = config, body
     config.activity_name = lambda: getattr(marks.get(ACTIVITY), "name", None)
     if body.names_db:

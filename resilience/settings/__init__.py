@@ -1,5 +1,6 @@
 """Settings: the tables, their sources, and the one copy that a process uses."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from resilience.settings.layered import Settings
@@ -26,7 +27,7 @@ def read_again() -> Settings:
     return _read(_configured)
 
 
-def configure(**tables: dict[str, Any]) -> None:
+def configure(**tables: Mapping[str, Any]) -> None:
     """Set tables from code, over every other source: `configure(retry={"max_retries": 3})`.
 
     A table replaces what an earlier call gave for it, so `retry={}` takes that back. The other

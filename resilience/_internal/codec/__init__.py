@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Self, Union, get_args, get_origin
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
@@ -36,6 +36,11 @@ class Codec:
             self.adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=config)
         except PydanticUserError:  # a model or a dataclass brings its own configuration
             self.adapter = TypeAdapter(annotation)
+
+    def checked(self) -> Self:
+        """Raises `NameError` now for a type in it that isn't defined, and not at its first value."""
+        self.adapter.rebuild(raise_errors=True)
+        return self
 
     def encode(self, value: object) -> str:
         """JSON that `decode` turns back into `value`. Raises `ValueError` if there is none.
@@ -230,6 +235,6 @@ def codec_for(annotation: Any) -> Codec:
 def result_codec(function: Callable[..., Any], signature: inspect.Signature) -> Codec:
     """For what `function` returns. With no annotation, that is read as plain JSON values."""
     annotation = signature.return_annotation
-    return (
-        PLAIN if annotation is inspect.Signature.empty else codec_for(resolve(annotation, function))
-    )
+    if annotation is inspect.Signature.empty:
+        return PLAIN
+    return codec_for(resolve(annotation, function)).checked()

@@ -5,7 +5,7 @@ from annotationlib import Format, get_annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, NoExtraItems, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -59,6 +59,17 @@ def _from_dataclass(field: dataclasses.Field[Any], hint: Any) -> Field:
     return Field(field.name, hint, default, factory)
 
 
+def extra_items_of(kind: type) -> list[Any]:
+    """The type of what a TypedDict or a model holds besides its fields, if it names one."""
+    with suppress(NameError):
+        if issubclass(kind, BaseModel) and kind.model_config.get("extra") == "allow":
+            return [get_type_hints(kind).get("__pydantic_extra__")]
+        if (own := getattr(kind, "__extra_items__", NoExtraItems)) is not NoExtraItems:
+            return [own]
+    bases = (get_origin(base) or base for base in getattr(kind, "__orig_bases__", ()))
+    return [each for base in filter(is_typeddict, bases) for each in extra_items_of(base)]
+
+
 def types_in(annotation: Any, *, through_fields: bool = True) -> Iterator[Any]:
     """The annotation and every one inside it, each once."""
     seen: dict[int, object] = {}
@@ -72,7 +83,8 @@ def types_in(annotation: Any, *, through_fields: bool = True) -> Iterator[Any]:
         if (origin := get_origin(kind)) is not None:
             pending.append(origin)
         elif isinstance(kind, type):
-            pending += [field.annotation for field in fields_of(kind)] if through_fields else []
+            if through_fields:
+                pending += [field.annotation for field in fields_of(kind)] + extra_items_of(kind)
         elif hasattr(kind, "__value__"):  # a `type` statement
             pending.append(kind.__value__)
 

@@ -30,7 +30,7 @@ class Outcome[T]:
 class MapHandle[T]:
     """A map that has been started."""
 
-    def __init__(self, jobs: Jobs, id: str, target: Target | None) -> None:
+    def __init__(self, jobs: "Jobs", id: str, target: Target | None) -> None:  # noqa: UP037
         self.id = id
         """The map's id."""
         self._jobs = jobs

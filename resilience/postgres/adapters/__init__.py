@@ -9,9 +9,9 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
-from resilience._internal.annotations import resolve, spelling
+from resilience._internal.annotations import resolve, spelling, underlying
 
 Isolation = Literal["read committed", "repeatable read", "serializable"]
 
@@ -55,8 +55,7 @@ class Transaction:
 
 def for_class(annotation: Any) -> Transaction | None:
     """None unless it is a client's class, or a subclass of one."""
-    while get_origin(annotation) is Annotated or hasattr(annotation, "__value__"):
-        annotation = getattr(annotation, "__value__", None) or get_args(annotation)[0]
+    annotation = underlying(annotation)
     kind = get_origin(annotation) or annotation
     for base in getattr(kind, "__mro__", ()):
         library = base.__module__.partition(".")[0]
@@ -68,7 +67,7 @@ def for_class(annotation: Any) -> Transaction | None:
 def for_parameter(parameter: inspect.Parameter, function: Callable[..., Any]) -> Transaction:
     """For a parameter that is certain to get a connection. Raises `ValueError` for an unknown one."""
     try:
-        annotation = resolve(parameter.annotation, function)
+        annotation = underlying(resolve(parameter.annotation, function))
     except NameError, TypeError, AttributeError:
         spelled = spelling(parameter.annotation)
         if _PSYCOPG_NAME.match(spelled):
