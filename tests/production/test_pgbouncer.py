@@ -167,4 +167,6 @@ def test_a_full_session_pooler_is_a_wait_and_no_outage(served, url, queue, stack
             handles = [jobs.run(("quick", "alone")[n % 2], n) for n in range(40)]
             worker = served.worker()
             assert [handle.result("90s") for handle in handles] == rows() == list(range(40))
-    assert not worker.events("retry.scheduled") + worker.events("outage.started")
+    # An overloaded Temporal may mark an activity as started, and never hand it to the worker.
+    assert {retry["error_type"] for retry in worker.events("retry.scheduled")} <= {"WorkerLost"}
+    assert not worker.events("outage.started")
