@@ -1,12 +1,12 @@
 """`resilience drill`."""
 
+import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, cast
 lazy import asyncio
-lazy import json
 lazy import random
-lazy from dataclasses import asdict
 
 import typer
 

@@ -1,7 +1,7 @@
 """`resilience schedules`."""
 
+from datetime import UTC, datetime
 from typing import Annotated
-lazy from datetime import UTC, datetime
 
 import typer
 

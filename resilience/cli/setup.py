@@ -1,11 +1,11 @@
 """The commands that set a project up: `init`, `config`, `check` and `migrate`."""
 
+import json
 import os
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 lazy import asyncio
-lazy import json
 lazy from importlib.resources import files
 
 import typer

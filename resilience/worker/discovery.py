@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import LazyImportType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from resilience import settings
@@ -91,9 +91,9 @@ def _with_submodules(module: ModuleType) -> Iterator[ModuleType]:
 
 def _members(module: ModuleType) -> Iterator[object]:
     """What it imports lazily may be a job too, or a package that only some machines have."""
-    for name, member in list(vars(module).items()):
+    for name in list(vars(module)):
         with suppress(ImportError):
-            yield getattr(module, name) if type(member) is LazyImportType else member
+            yield getattr(module, name)
 
 
 def _activities(member: object, members: list[object]) -> list[Callable[..., Any]]:

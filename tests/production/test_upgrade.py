@@ -121,10 +121,8 @@ def once(connection) -> str:
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """A Python that has the release. It is the oldest that the release ran on."""
-    source, venv = (
-        unpack_release(tmp_path_factory.mktemp("release")),
-        tmp_path_factory.mktemp("venv"),
-    )
+    source = unpack_release(tmp_path_factory.mktemp("release"))
+    venv = tmp_path_factory.mktemp("venv")
     tool("uv", "venv", "--python", _from_conda_forge("python=3.11") / "python", venv)
     tool("uv", "pip", "install", "--compile-bytecode", "--python", venv, source)
     return venv / "bin/python"
@@ -151,10 +149,8 @@ def releases(served, released, sql):
     sql("CREATE TABLE effects (id text, release text); CREATE TABLE turns (n int)")
     old, new = Release("old", served, released), Release("new", served, sys.executable)
     where = "import resilience; print(resilience.__file__)"
-    assert [str(released.parent.parent) in release.do(where) for release in (old, new)] == [
-        True,
-        False,
-    ]
+    venv = str(released.parent.parent)
+    assert [venv in release.do(where) for release in (old, new)] == [True, False]
     return old, new
 
 
